@@ -1,0 +1,3 @@
+from roicli.cli.main import main
+
+main()

@@ -1,0 +1,22 @@
+"""Names that the command line and the library share. Importing this costs nothing."""
+
+from typing import Literal, get_args
+
+PoolMode = Literal["pool", "align", "avg", "crop", "keras-max", "keras-resize"]
+Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
+FeatureLayer = Literal["pool5", "fc6", "fc7"]
+
+POOL_MODES: tuple[str, ...] = get_args(PoolMode)
+BACKGROUND = "__background__"
+
+BoxFormat = Literal[
+    "xyxy", "xywh", "cxcywh", "yxyx", "xyxy-norm", "xywh-norm", "yxyx-norm",
+    "yolo", "matlab", "voc", "inclusive", "edgeboxes", "rois",
+]  # fmt: skip
+OutputFormat = Literal["jsonl", "json", "table", "coco", "csv", "voc", "yolo"]
+
+VOC_CLASSES = (
+    "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow",
+    "diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa",
+    "train", "tvmonitor",
+)  # fmt: skip

@@ -1,0 +1,87 @@
+"""The `roicli` command: its subcommands, and how a process starts and ends."""
+
+import gc
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from roicli.cli import convert, detect, evaluate, features, inspect, train
+from roicli.errors import InputError, UsageError
+from roicli.model.memory import reuse_freed_memory
+from roicli.writing.terminal import say
+
+# Plain help: the boxed kind takes longer to import than everything else that --help needs.
+app = typer.Typer(
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    add_completion=False,
+    no_args_is_help=True,
+)
+COMMANDS = {
+    "detect": detect.detect,
+    "propose": detect.propose,
+    "features": features.features,
+    "explain": inspect.explain,
+    "train": train.train,
+    "eval": evaluate.evaluate,
+    "compress": convert.compress,
+    "convert": convert.convert,
+    "export": convert.export,
+    "info": inspect.info,
+    "cache": train.cache,
+}
+for name, command in COMMANDS.items():
+    app.command(name)(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"roicli {version('roicli')}")
+        raise typer.Exit
+
+
+@app.callback(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Score boxes with VGG16 Faster R-CNN.
+
+    Example: roicli detect photo.jpg --draw drawn/
+    """
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Runs one command and returns its exit code."""
+    try:
+        app(list(arguments), prog_name="roicli")
+    except SystemExit as stop:
+        # Typer turns a closed pipe into exit code 1; a reader that has enough is no failure.
+        return 0 if isinstance(stop.__context__, BrokenPipeError) else int(stop.code or 0)
+    except (UsageError, InputError) as error:
+        say(f"error: {error}")
+        return 2 if isinstance(error, UsageError) else 1
+    except OSError as error:
+        say(f"error: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}")
+        return 1
+    return 0
+
+
+def main() -> None:
+    reuse_freed_memory()
+    gc.set_threshold(200_000)  # importing torch makes many objects and no garbage
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    code = run(sys.argv[1:])
+    try:
+        sys.stdout.flush()
+    except OSError as error:
+        code = code or int(not isinstance(error, BrokenPipeError))
+    # Every file is closed by now. Unloading torch would add a fifth to a short run.
+    os._exit(code)

@@ -1,0 +1,148 @@
+"""Options that several commands share. Nothing here imports torch."""
+
+import math
+import os
+import re
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from roicli.choices import BoxFormat, PoolMode, Precision
+from roicli.errors import UsageError
+
+if TYPE_CHECKING:
+    from roicli.reading import sources
+
+
+def option(*names: str, help: str, metavar: str | None = None, **more: Any) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, case_sensitive=False, **more)
+
+
+def argument(metavar: str, help: str) -> Any:
+    return typer.Argument(metavar=metavar, help=help)
+
+
+Sources = Annotated[
+    list[str], argument("SOURCE...", help="Images, videos, directories, or - for standard input.")
+]
+Data = Annotated[Path, argument("DATA", help="A VOC, COCO, YOLO or keras-frcnn dataset.")]
+Split = Annotated[str | None, option(help="A split's name, or a file that lists its images.")]
+Proposals = Annotated[
+    Path | None, option("--proposals", "-p", help="Your boxes: a file, or a directory of files.")
+]
+BoxFormatOption = Annotated[
+    BoxFormat | None,
+    option(
+        help=(
+            "What bare numbers mean: xyxy (default), xywh, cxcywh, yxyx, xyxy-norm, xywh-norm, "
+            "yxyx-norm, yolo, matlab, voc, inclusive, edgeboxes or rois."
+        ),
+        metavar="NAME",
+    ),
+]
+WeightsFile = Annotated[
+    Path | None,
+    option("--weights", help="A roicli weights file. Default: the shipped VOC detector."),
+]
+Backbone = Annotated[
+    Path | None, option(help="A local ImageNet VGG16, for weights that build on one.")
+]
+Device = Annotated[str, option(help="auto, cpu, cuda or cuda:N.")]
+PrecisionOption = Annotated[
+    Precision, option(help="auto is the fastest accurate one; fp32 the reference.")
+]
+Pool = Annotated[
+    PoolMode | None,
+    option(
+        help="pool, align, avg, crop, keras-max or keras-resize. Default: the weights' own.",
+        metavar="MODE",
+    ),
+]
+Size = Annotated[
+    int | None,
+    option(help="Short side in pixels. Default: the weights' own, usually 600.", min=32, max=3000),
+]
+Threshold = Annotated[float, option(help="Least score of a detection.", min=0, max=1)]
+Nms = Annotated[
+    float | None, option(help="IoU above which the weaker of two detections goes.", min=0, max=1)
+]
+MaxDetections = Annotated[int | None, option(help="Most detections in one image.", min=1)]
+MaxProposals = Annotated[
+    int | None, option(help="RPN boxes kept. Default: 300.", min=1, max=20_000)
+]
+Classes = Annotated[
+    list[str] | None, option(help="Only these classes, as in dog,cat.", metavar="NAMES")
+]
+Refine = Annotated[
+    bool | None,
+    option("--refine/--no-refine", help="Score boxes a second time and let neighbours vote."),
+]
+Tile = Annotated[bool, option("--tile", help="Look at large images in full-resolution tiles.")]
+Every = Annotated[int, option(help="Take every Nth frame of a video.", min=1, metavar="N")]
+Resume = Annotated[bool, option("--resume", help="Go on with an interrupted --output.")]
+Shard = Annotated[str | None, option(help="Do only share I of N, counted from 0.", metavar="I/N")]
+Ray = Annotated[str | None, option(help="A Ray cluster's HOST:PORT, or local.", metavar="ADDRESS")]
+Jobs = Annotated[
+    int | None, option(help="Images at a time; 1 answers a single image soonest.", min=1, max=256)
+]
+WeightsOutput = Annotated[Path, option("--output", "-o", help="The weights file to write.")]
+
+
+def split_names(values: list[str] | None) -> list[str] | None:
+    return (
+        [name.strip() for value in values for name in value.split(",") if name.strip()]
+        if values
+        else None
+    )
+
+
+def open_sources(
+    arguments: list[str],
+    output: Path | None,
+    resume: bool,
+    proposals: Path | None = None,
+    box_format: str | None = None,
+    every: int = 1,
+    find_boxes: bool = True,
+) -> "sources.Sources":
+    """Everything that can be checked before torch is imported."""
+    if resume and not output:
+        raise UsageError("--resume needs -o, the output to go on with")
+    if proposals and not proposals.exists():
+        raise UsageError(f"{proposals}: no such file or directory of boxes")
+    from roicli.reading import sources
+
+    stdin = sys.stdin.buffer if sys.stdin else None
+    return sources.Sources(arguments, stdin, proposals, box_format, every, find_boxes)
+
+
+def parse_numbers(text: str, name: str) -> list[float]:
+    try:
+        numbers = [float(part) for part in re.split(r"[,;\s]+", text.strip("[]() "))]
+    except ValueError:
+        numbers = [math.nan]
+    if not all(map(math.isfinite, numbers)):
+        raise UsageError(f"{name} {text}: expected numbers with commas between them")
+    return numbers
+
+
+def parse_shard(text: str | None) -> tuple[int, int]:
+    index, _, count = (text or "0/1").partition("/")
+    if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
+        raise UsageError(f"--shard {text}: expected I/N with I from 0 to N-1, such as 0/4")
+    return int(index), int(count)
+
+
+def check_output_file(output: Path) -> None:
+    """Refuses at the start what would otherwise fail at the end."""
+    if output.is_dir():
+        raise UsageError(f"{output} is a directory, but this output is a file")
+    check_writable(output.absolute().parent)
+
+
+def check_writable(directory: Path) -> None:
+    existing = next(path for path in (directory, *directory.absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise UsageError(f"cannot write in {existing}: it is not a writable directory")

@@ -1,0 +1,1 @@
+"""The network, its weights file and the ways to run it."""

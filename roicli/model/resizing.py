@@ -1,0 +1,88 @@
+"""Scaling a photo to the network's input size, by the rule that its weights name."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+
+from roicli.errors import InputError
+from roicli.model.spec import STRIDE, Preprocessing
+from roicli.reading.images import Photo
+
+MAX_INPUT_PIXELS = 16_000_000
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """(H, W, 3) RGB `pixels` in 0-255. A box in the photo times `scale` is a box in them."""
+
+    pixels: Tensor
+    scale: tuple[float, float]
+    photo_hw: tuple[int, int]
+
+    @property
+    def input_hw(self) -> tuple[int, int]:
+        return self.pixels.shape[0], self.pixels.shape[1]
+
+
+def zoom_for(photo_hw: tuple[int, int], rules: Preprocessing) -> float:
+    return min(rules.short_side / min(photo_hw), (rules.long_side_cap or math.inf) / max(photo_hw))
+
+
+def at_size(rules: Preprocessing, short_side: int | None) -> Preprocessing:
+    """The same rules at another short side; the cap on the long side keeps its proportion."""
+    if short_side is None:
+        return rules
+    cap = rules.long_side_cap and round(rules.long_side_cap * short_side / rules.short_side)
+    return replace(rules, short_side=short_side, long_side_cap=cap)
+
+
+def scale_photo(photo: Photo, rules: Preprocessing, zoom: float | None = None) -> Scaled:
+    zoom = zoom or zoom_for(photo.hw, rules)
+    # The two cubic rules come from code that truncates the longer side.
+    truncates = rules.resize in ("pillow-cubic", "opencv-cubic")
+    wanted = [int(side * zoom + 1e-9) if truncates else round(side * zoom) for side in photo.hw]
+    height, width = (max(side, STRIDE) for side in wanted)  # a sliver is stretched to one cell
+    if height * width > MAX_INPUT_PIXELS:
+        raise InputError(
+            f"{photo.width}x{photo.height} would be scaled to {width}x{height}, over the limit of "
+            f"{MAX_INPUT_PIXELS // 10**6} megapixels; lower --size or use --tile"
+        )
+    if min(wanted) < STRIDE:
+        return Scaled(
+            resize(photo.pixels, (height, width)),
+            (width / photo.width, height / photo.height),
+            photo.hw,
+        )
+    pixels = resize(photo.pixels, (height, width), rules.resize, zoom)
+    if rules.resize in ("opencv-linear", "opencv-cubic"):
+        return Scaled(pixels, (zoom, zoom), photo.hw)
+    return Scaled(pixels, (width / photo.width, height / photo.height), photo.hw)
+
+
+def resize(
+    image: Image.Image, hw: tuple[int, int], rule: str = "antialiased", zoom: float = 1.0
+) -> Tensor:
+    if rule == "pillow-cubic":
+        return torch.from_numpy(np.array(image.resize(hw[::-1], Image.Resampling.BICUBIC)))
+    planes = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
+    if rule == "antialiased":  # Pillow's bilinear filter, several times quicker
+        planes = functional.interpolate(planes, hw, mode="bilinear", antialias=True)
+    elif rule == "opencv-cubic":
+        planes = functional.interpolate(planes.float(), hw, mode="bicubic").round_().clamp_(0, 255)
+    elif rule == "opencv-linear":  # steps by the zoom that it was given, not the ratio of sizes
+        planes = torch.ops.aten.upsample_bilinear2d(planes.float(), hw, False, zoom, zoom)
+    else:  # scikit-image mirrors the image about its outermost pixels
+        y, x = (
+            ((torch.arange(new) + 0.5) * old / new - 0.5) * 2 / max(old - 1, 1) - 1
+            for new, old in zip(hw, planes.shape[2:], strict=True)
+        )
+        grid = torch.stack(torch.meshgrid(x, y, indexing="xy"), -1)[None]
+        planes = functional.grid_sample(
+            planes.float(), grid, padding_mode="reflection", align_corners=True
+        )
+    return planes[0].permute(1, 2, 0).contiguous()

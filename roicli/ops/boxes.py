@@ -1,0 +1,58 @@
+"""Box maths.
+
+Boxes are float x1, y1, x2, y2 in the last dimension, continuous, width = x2 - x1.
+Deltas are dx, dy, dw, dh as in Girshick et al. 2014, appendix C. Sizes are (height, width).
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from roicli.ops.native import operators
+
+# Growth is capped so that exp() stays finite; this is torchvision's cap.
+MAX_LOG_GROWTH = math.log(1000 / 16)
+
+
+def sizes(boxes: Tensor) -> Tensor:
+    """Width and height."""
+    return boxes[..., 2:] - boxes[..., :2]
+
+
+def area(boxes: Tensor) -> Tensor:
+    return sizes(boxes).prod(-1)
+
+
+def iou(rows: Tensor, columns: Tensor) -> Tensor:
+    """(N,4) against (M,4) gives (N,M)."""
+    a, b = rows.T[:, :, None], columns.T[:, None, :]
+    width = (torch.minimum(a[2], b[2]) - torch.maximum(a[0], b[0])).clamp_(min=0)
+    height = (torch.minimum(a[3], b[3]) - torch.maximum(a[1], b[1])).clamp_(min=0)
+    shared = width * height
+    return shared / (area(rows)[:, None] + area(columns) - shared).clamp_(min=1e-12)
+
+
+def encode(sources: Tensor, targets: Tensor) -> Tensor:
+    """The deltas that move `sources` onto `targets`."""
+    source_wh, target_wh = sizes(sources), sizes(targets)
+    shift = targets[..., :2] + target_wh / 2 - sources[..., :2] - source_wh / 2
+    return torch.cat([shift / source_wh, torch.log(target_wh / source_wh)], -1)
+
+
+def decode(sources: Tensor, deltas: Tensor) -> Tensor:
+    source_wh = sizes(sources)
+    centres = sources[..., :2] + source_wh * (0.5 + deltas[..., :2])
+    half_wh = source_wh * deltas[..., 2:].clamp(max=MAX_LOG_GROWTH).exp() / 2
+    return torch.cat([centres - half_wh, centres + half_wh], -1)
+
+
+def clip(boxes: Tensor, image_hw: tuple[int, int]) -> Tensor:
+    height, width = image_hw
+    return torch.minimum(boxes.clamp(min=0), boxes.new_tensor([width, height, width, height]))
+
+
+def nms(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
+    """Indices of the boxes kept, best first."""
+    kept: Tensor = operators().nms(boxes, scores, threshold)
+    return kept

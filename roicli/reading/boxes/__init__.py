@@ -1,0 +1,1 @@
+"""Box files of every kind, for proposals, labels and detections alike."""

@@ -1,0 +1,76 @@
+"""Finds which of a collection's image names means a given file."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path, PurePath, PureWindowsPath
+
+from roicli.errors import InputError
+from roicli.reading.names import image_id, is_image_name
+
+Parts = tuple[str, ...]
+_SAME_FILE, _SAME_RELATIVE_NAME, _SAME_ENDING = range(3)
+
+
+class ImageMatcher:
+    """A name is a path from the working directory or `base`, the end of one, a stem or an id."""
+
+    def __init__(self, names: Iterable[str], origin: str, base: Path) -> None:
+        self._origin = origin
+        self._by_file: dict[str, str] = {}
+        self._by_parts: dict[Parts, list[str]] = defaultdict(list)
+        self._moved: dict[Parts, list[str]] = defaultdict(list)
+        self._claims: dict[str, tuple[int, list[str]]] = {}
+        for name in names:
+            path = PureWindowsPath(name)  # takes either kind of slash
+            parts = _folded(path.parts)
+            if parts and not is_image_name(name):
+                parts = (*parts[:-1], str(image_id(parts[-1])))
+            self._by_parts[parts].append(name)
+            if file := next((file for file in (name, base / name) if os.path.isfile(file)), None):
+                self._by_file[os.path.abspath(file)] = name
+            else:
+                for length in range(1 if path.anchor else 2, len(parts)):
+                    self._moved[parts[-length:]].append(name)
+
+    def claim(self, image: Path, relative: PurePath) -> str | None:
+        """The name that fits `image`, noting it so that two images never share one by accident."""
+        file = os.path.abspath(image)
+        name, rank = self._by_file.get(file), _SAME_FILE
+        if name is None:
+            name, length = self._longest_match(PurePath(file))
+            rank = _SAME_RELATIVE_NAME if length == len(relative.parts) else _SAME_ENDING
+        if name is None:
+            return None
+        best, files = self._claims.get(name, (rank, []))
+        if rank < best:
+            best, files = rank, []
+        if rank == best and file not in files:
+            files = [*files[:1], file]
+        self._claims[name] = best, files
+        if rank > best:
+            return None
+        if len(files) > 1:
+            raise InputError(
+                f"{self._origin}: {name} could mean {files[0]} or {files[1]}; give it a longer path"
+            )
+        return name
+
+    def _longest_match(self, file: PurePath) -> tuple[str | None, int]:
+        parts = _folded(file.parts)
+        for index in (self._by_parts, self._moved):
+            for length in range(len(parts), 0, -1):
+                for last in (parts[-1], str(image_id(parts[-1]))):
+                    names = index.get((*parts[-length:-1], last), [])
+                    exact = [name for name in names if name.endswith(file.name)]
+                    if len(exact or names) > 1:
+                        raise InputError(
+                            f"{self._origin}: both {names[0]} and {names[1]} could mean this image"
+                        )
+                    if names:
+                        return (exact or names)[0], length
+        return None, 0
+
+
+def _folded(parts: Parts) -> Parts:
+    return tuple(part.casefold() for part in parts)

@@ -1,0 +1,208 @@
+"""CSV, TSV and plain text, as people save and type them."""
+
+import csv
+import io
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from roicli.errors import InputError
+from roicli.reading.boxes.bare import bare_file, bare_rows
+from roicli.reading.boxes.named import IMAGE_FIELDS, find_layout, named_file, plain_name
+from roicli.reading.boxes.rows import BoxFile, BoxRows
+from roicli.reading.names import is_image_name
+
+_SEPARATORS = ("\t", ";", ",", "|", " ")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_SCORE_FIELDS = ("score", "confidence", "conf", "objectness", "prob", "probability")
+
+Row = tuple[int, list[str]]
+
+
+def read_text(path: Path) -> str:
+    try:
+        text = path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise InputError(f"{path}: not UTF-8 text; save it as UTF-8")
+    return text
+
+
+def guard_cell(text: str) -> str:
+    """A leading quote stops spreadsheets from running a cell as a formula."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def parse_table(text: str, origin: str, box_format: str | None) -> BoxFile:
+    try:
+        separator = max(_SEPARATORS, key=lambda candidate: _evidence(text, candidate))
+        rows = list(_rows(text, separator))
+    except csv.Error as error:
+        raise InputError(f"{origin}: {error}") from None
+    if separator not in (";", ","):
+        _refuse_thousands(rows, origin)
+    for index, (line, cells) in enumerate(rows):
+        if find_layout(names := [plain_name(cell) for cell in cells]):
+            return _with_header(names, _uncommented(rows[index + 1 :]), origin, box_format)
+        numbers = sum(_number(cell) is not None for cell in cells)
+        if numbers >= 4 and not cells[0].startswith("#"):
+            _refuse_unknown_header(rows[:index], len(cells), origin, box_format)
+            return _without_header(_uncommented(rows[index:]), origin, box_format)
+        if numbers >= 2 and 2 * numbers > len(cells):
+            raise InputError(f"{origin}: line {line} is not a box of four numbers: {_shown(cells)}")
+    if _uncommented(rows):
+        raise InputError(f"{origin}: no boxes found; expected lines such as 10,20,110,220")
+    return BoxFile(BoxRows(origin))
+
+
+def _rows(text: str, separator: str) -> Iterator[Row]:
+    if separator == " ":
+        text = text.replace("\t", " ")
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    for raw in reader:
+        cells = [cell.strip() for cell in raw]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            yield reader.line_num, cells
+
+
+def _uncommented(rows: list[Row]) -> list[Row]:
+    return [
+        (line, cells)
+        for line, cells in rows
+        if not cells[0].startswith("#") or is_image_name(cells[0])
+    ]
+
+
+def _evidence(text: str, separator: str) -> int:
+    """How well the first lines read as boxes when split on `separator`."""
+    return sum(
+        8
+        if find_layout([plain_name(cell) for cell in cells])
+        else min(sum(_number(c) is not None for c in cells), 4)
+        for _, cells in islice(_rows(text[:100_000], separator), 50)
+    )
+
+
+def _number(cell: str) -> float | None:
+    try:
+        return None if "_" in cell else float(cell.replace(",", "."))
+    except ValueError:
+        return None
+
+
+def _refuse_thousands(rows: list[Row], origin: str) -> None:
+    with_commas = [
+        (line, cell)
+        for line, cells in rows
+        for cell in cells
+        if "," in cell and _number(cell) is not None
+    ]
+    if with_commas and all(_THOUSANDS.fullmatch(cell) for _, cell in with_commas):
+        line, cell = with_commas[0]
+        raise InputError(
+            f"{origin}: line {line}: {cell} could be thousands or decimals; leave out the comma or "
+            "use a point"
+        )
+
+
+def _refuse_unknown_header(
+    above: list[Row], width: int, origin: str, box_format: str | None
+) -> None:
+    for line, cells in above[-1:]:
+        short_names = all(len(cell) <= 8 and " " not in cell for cell in cells)
+        if len(cells) == width and short_names and not box_format:
+            raise InputError(
+                f"{origin}: line {line}: the columns {_shown(cells)} do not name a box; "
+                "call them x1,y1,x2,y2 or x,y,w,h, or pass --box-format"
+            )
+
+
+def _text(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
+
+
+def _label(cell: str) -> int | str:
+    return int(cell) if re.fullmatch(r"0|[1-9][0-9]{0,17}", cell) else _text(cell)
+
+
+def _with_header(names: list[str], rows: list[Row], origin: str, box_format: str | None) -> BoxFile:
+    layout = find_layout(names)
+    assert layout is not None
+    if twice := [name for name in layout[1] if names.count(name) > 1]:
+        raise InputError(f"{origin}: two columns are called {twice[0]}")
+    numeric = {*layout[1], *_SCORE_FIELDS, "width", "height"}
+    items: list[dict[str, Any]] = []
+    lines = []
+    for line, cells in rows:
+        if len(cells) > len(names):
+            raise InputError(
+                f"{origin}: line {line} has {len(cells)} fields, but the header has {len(names)}"
+            )
+        if (
+            cells[0][:1].isdigit() or [plain_name(cell) for cell in cells] != names
+        ):  # joined files repeat it
+            item: dict[str, Any] = dict.fromkeys(layout[1])
+            for name, cell in zip(names, cells, strict=False):
+                if cell:
+                    number = _number(cell) if name in numeric else None
+                    item[name] = _label(cell) if number is None else number
+            items.append(item)
+            lines.append(line)
+    if not items and set(names) & set(IMAGE_FIELDS):
+        return BoxFile()
+    return named_file(items, origin, box_format, lines)
+
+
+def _without_header(rows: list[Row], origin: str, box_format: str | None) -> BoxFile:
+    """Numbers, perhaps after an image's name and before a label, as in keras-frcnn's lists."""
+    first = rows[0][1]
+    indexed = not first[0]
+    if len(rows) > 1 and first[indexed:] == [str(column) for column in range(len(first) - indexed)]:
+        rows = [(line, cells[indexed:]) for line, cells in rows[1:]]  # pandas numbered the columns
+        first = rows[0][1]
+    keyed = _number(first[0]) is None
+    labelled = len(first) - keyed > 4 and (
+        (keyed and len(first) == 6 and first[5].isdigit()) or _number(first[-1]) is None
+    )
+    if keyed and not (labelled or is_image_name(first[0])):
+        raise InputError(
+            f"{origin}: line {rows[0][0]}: is {first[0]!r:.40} an image or a label? "
+            "Add a header such as label,x1,y1,x2,y2"
+        )
+    groups: dict[str, list[tuple[int, list[Any], int | str]]] = defaultdict(list)
+    for line, cells in rows:
+        group = groups[_text(cells[0]) if keyed else ""]
+        if keyed and len(cells) == 1 and is_image_name(cells[0]):
+            continue
+        numbers = [_number(cell) for cell in cells[keyed : len(cells) - labelled]]
+        if len(cells) != len(first) or None in numbers:
+            raise InputError(
+                f"{origin}: line {line} is not a box like the first one: {_shown(cells)}"
+            )
+        group.append((line, numbers, _label(cells[-1])))
+
+    def columns(image: str) -> dict[str, Any]:
+        lines, matrix, labels = ([row[part] for row in groups[image]] for part in range(3))
+        return {"matrix": matrix, "lines": lines, "label": labels if labelled else None}
+
+    if not keyed:
+        return bare_file(origin=origin, box_format=box_format, **columns(""))
+    if labelled and len(first) == 6:
+        box_format = box_format or "xyxy"
+    return BoxFile(
+        by_image={
+            image: bare_rows(origin=origin, box_format=box_format, **columns(image))
+            for image in groups
+        }
+    )
+
+
+def _shown(cells: list[str]) -> str:
+    return ",".join(cells)[:80]

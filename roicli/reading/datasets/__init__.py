@@ -1,0 +1,1 @@
+"""Labelled datasets in the VOC, COCO, YOLO and keras-frcnn layouts."""

@@ -1,0 +1,36 @@
+"""A labelled dataset, whatever format it came in."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Example:
+    """`labels` count from 1. `crowd` boxes hold many objects and are also `difficult`."""
+
+    path: Path
+    width: int
+    height: int
+    boxes: NDArray[np.float64]
+    labels: NDArray[np.int64]
+    difficult: NDArray[np.bool_]
+    crowd: NDArray[np.bool_]
+    image_id: int | str | None = None
+    proposals: NDArray[np.float64] | None = None
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """`classes` leaves out the background. `category_ids` are COCO's numbers for them, if any."""
+
+    classes: tuple[str, ...]
+    examples: list[Example]
+    category_ids: tuple[int, ...] = ()
+    label_files: frozenset[Path] = frozenset()
+
+    @property
+    def photos(self) -> list[Path]:
+        return [example.path for example in self.examples]

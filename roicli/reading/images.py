@@ -1,0 +1,147 @@
+"""The one way from image bytes to upright 8-bit RGB pixels."""
+
+import io
+import os
+import struct
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from roicli.errors import InputError
+from roicli.extras import require
+
+MAX_PIXELS = 160_000_000  # under the count at which Pillow itself refuses
+# Decoded by Pillow alone: its EPS reader, for one, would start Ghostscript.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000")
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1")
+_DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error)
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray[Any, Any]
+
+
+@dataclass(frozen=True)
+class Photo:
+    """`width` and `height` are the image's own; `pixels` may have been decoded smaller."""
+
+    pixels: Image.Image
+    width: int
+    height: int
+
+    @property
+    def hw(self) -> tuple[int, int]:
+        return self.height, self.width
+
+
+def read_image(source: ImageSource, enough_side: int | None = None) -> Photo:
+    """A large JPEG is decoded at a fraction of its size that keeps `enough_side` pixels a side."""
+    try:
+        if isinstance(source, Image.Image):
+            return _decode(source.copy(), None)
+        if isinstance(source, np.ndarray):
+            return _decode(_from_array(source), None)
+        with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as stream:
+            return _decode(_open(stream), enough_side)
+    except _DECODING_ERRORS as error:
+        raise _explain(error) from error
+
+
+def read_named_image(path: Path, enough_side: int | None = None) -> Photo:
+    """For work that stops at a bad image, so that the error has to say which."""
+    try:
+        return read_image(path, enough_side)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def image_size(path: Path) -> tuple[int, int]:
+    """Width and height as displayed, from the header where the format allows."""
+    try:
+        with path.open("rb") as stream:
+            return _displayed_size(_open(stream))
+    except _DECODING_ERRORS as error:
+        raise _explain(error) from error
+
+
+def _explain(error: Exception) -> InputError:
+    if isinstance(error, OSError) and error.strerror:
+        return InputError(f"cannot be read: {error.strerror.lower()}")
+    return InputError(f"damaged image: {error}")
+
+
+def _open(stream: IO[bytes]) -> Image.Image:
+    if not stream.seekable():
+        stream = io.BytesIO(stream.read())
+    start = stream.read(12)
+    if not start:
+        raise InputError("not an image: the file is empty")
+    formats: tuple[str, ...] = _FORMATS
+    if start[4:8] == b"ftyp" and start[8:] in _HEIF_BRANDS:
+        require("pillow_heif", "heic", InputError).register_heif_opener()
+        formats = ("HEIF", "AVIF")
+    try:
+        image = Image.open(stream, formats=formats)
+    except UnidentifiedImageError:
+        raise InputError("not an image: the content is in no known format") from None
+    except Image.DecompressionBombError:
+        raise InputError(f"image is over the limit of {MAX_PIXELS // 10**6} megapixels") from None
+    if image.width * image.height > MAX_PIXELS:
+        raise InputError(f"image is over the limit of {MAX_PIXELS // 10**6} megapixels")
+    return image
+
+
+def _displayed_size(image: Image.Image) -> tuple[int, int]:
+    # Pillow reports a TIFF's size already turned.
+    turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (
+        5,
+        6,
+        7,
+        8,
+    )
+    return (image.height, image.width) if turned else image.size
+
+
+def _decode(image: Image.Image, enough_side: int | None) -> Photo:
+    width, height = _displayed_size(image)
+    if not width or not height:
+        raise InputError("the image has no pixels")
+    if enough_side:
+        image.draft(None, (enough_side, enough_side))
+    image.load()
+    ImageOps.exif_transpose(image, in_place=True)
+    return Photo(_to_rgb(image), width, height)
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        image = Image.fromarray(_to_8_bit(np.asarray(image)))
+    if image.has_transparency_data:  # as a viewer shows it: hidden pixels are not scored
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _to_8_bit(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """White is 65535 in 16 bits. Wider types name no white, so the values have to tell."""
+    if values.dtype == np.uint8:
+        return values
+    lowest, highest = float(values.min()), float(values.max())
+    if not 0 <= lowest <= highest <= 65535:
+        raise InputError(f"pixel values run from {lowest:g} to {highest:g}; scale them to 0-255")
+    if (values.dtype.kind, values.dtype.itemsize) == ("u", 2) or highest > 255:
+        white = 65535
+    else:
+        white = 1 if highest <= 1 and values.dtype.kind in "fb" else 255
+    return np.rint(values.astype(np.float32) * (255 / white)).astype(np.uint8)
+
+
+def _from_array(array: np.ndarray[Any, Any]) -> Image.Image:
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[:, :, 0]
+    if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))):
+        raise InputError(f"an image array must be (height, width, 3) RGB, not {array.shape}")
+    return Image.fromarray(_to_8_bit(array))

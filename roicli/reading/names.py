@@ -1,0 +1,31 @@
+"""What a file's name says about it."""
+
+from pathlib import PurePath
+
+IMAGE_SUFFIXES = (
+    ".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".heic", ".heif",
+    ".avif", ".jfif", ".jpe", ".jp2", ".ppm", ".pgm", ".pbm", ".pnm",
+)  # fmt: skip
+VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv")
+# Marks a drawing or crop that lies among the photos, so that no later run takes it for one.
+OUTPUT_MARK = ".roicli"
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def is_video_name(name: str) -> bool:
+    return name.lower().endswith(VIDEO_SUFFIXES)
+
+
+def image_id(name: str) -> int | str:
+    """COCO's id for an image: the number that it is named by, else its stem."""
+    path = PurePath(name)
+    stem = path.stem if is_image_name(name) else path.name
+    digits = stem.rpartition("_")[2] if stem.upper().startswith("COCO_") else stem
+    return int(digits) if digits.isascii() and digits.isdigit() and len(digits) < 19 else stem
+
+
+def spellings(suffix: str) -> tuple[str, ...]:
+    return suffix, suffix.upper(), suffix.title()

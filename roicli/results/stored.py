@@ -1,0 +1,87 @@
+"""Detections read back from a file or directory, to be scored."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from roicli.choices import VOC_CLASSES
+from roicli.errors import InputError, UsageError
+from roicli.reading.boxes.rows import BoxRows
+from roicli.reading.datasets.listing import listed_names
+from roicli.reading.datasets.load import rows_by_example
+from roicli.reading.examples import Dataset
+from roicli.results.evaluation import label_numbers
+from roicli.results.metrics import Found
+
+
+def stored_detections(
+    dataset: Dataset, path: Path, box_format: str | None, warn: Callable[[str], None]
+) -> list[Found]:
+    class_list = path / "classes.txt"
+    if class_list.is_file():
+        box_format = box_format or "yolo"
+    entries = rows_by_example(dataset, path, box_format)
+    missing = [entry for entry in entries if isinstance(entry, InputError)]
+    if len(missing) == len(entries):
+        raise UsageError(
+            f"{path} has detections for none of this split's images, such as {dataset.photos[0]}"
+        )
+    if missing:
+        warn(
+            f"{path} has no entry for {len(missing)} of {len(entries)} images; their objects count "
+            "as missed"
+        )
+    numbered = _numbered_classes(dataset, class_list, box_format)
+    found = []
+    for example, entry in zip(dataset.examples, entries, strict=True):
+        rows = BoxRows(str(path)) if isinstance(entry, InputError) else entry
+        try:
+            boxes = rows.in_pixels(example.width, example.height)
+        except InputError as error:
+            raise UsageError(f"{example.path}: {error}") from error
+        extras = rows.extras or [{}] * len(boxes)
+        if (
+            row := next(
+                (row for row, extra in enumerate(extras) if not {"label", "score"} <= set(extra)),
+                None,
+            )
+        ) is not None:
+            raise UsageError(f"{rows.place(row)} needs a label and a score to be a detection")
+        names = [
+            str(label)
+            if str(label := extra["label"]) in dataset.classes
+            else numbered.get(label, str(label))
+            for extra in extras
+        ]
+        found.append(
+            Found(
+                boxes,
+                label_numbers(names, dataset, "the detections"),
+                np.array([extra["score"] for extra in extras], float),
+            )
+        )
+    labels = np.concatenate([own.labels for own in found])
+    if len(labels) and not labels.any():
+        raise UsageError(
+            f"{path}: no detection has one of the classes {', '.join(dataset.classes)}"
+        )
+    return found
+
+
+def _numbered_classes(dataset: Dataset, class_list: Path, box_format: str | None) -> dict[int, str]:
+    """What a number means as a label: YOLO counts from 0, COCO has ids, and VOC counts from 1."""
+    if class_list.is_file():
+        return dict(enumerate(listed_names(class_list)))
+    # A small split may lack some of VOC's classes, which must not shift the others.
+    is_voc = len(dataset.classes) > 5 and set(dataset.classes) <= set(VOC_CLASSES)
+    names = (
+        VOC_CLASSES
+        if is_voc and list(dataset.classes) == sorted(dataset.classes)
+        else dataset.classes
+    )
+    if box_format == "yolo":
+        return dict(enumerate(names))
+    return dict(zip(dataset.category_ids, dataset.classes, strict=False)) or dict(
+        enumerate(names, start=1)
+    )

@@ -1,0 +1,1 @@
+"""Making weights: compression, calibration and training."""

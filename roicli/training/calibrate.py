@@ -1,0 +1,95 @@
+"""Finds the activation ranges that int8 needs, and measures how far int8 then strays."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from roicli.model.encoded import EncodedImage
+from roicli.model.hardware import has_int8
+from roicli.model.layers import FloatLayer
+from roicli.model.network import Network
+from roicli.model.resizing import scale_photo
+from roicli.model.spec import OUTPUT_LAYERS
+from roicli.model.weights import Weights
+from roicli.reading.images import read_named_image
+
+SAMPLES = Path(__file__).parents[1] / "samples"  # for when the user gives no photos
+_RANGE_PHOTOS, _CHECK_PHOTOS, _REGIONS = 12, 4, 100
+_CLIPPED_SHARE = 1e-5  # rare outliers would waste most of the 256 steps
+_CPU = torch.device("cpu")
+
+
+def calibrated(weights: Weights, photos: Sequence[Path]) -> Weights:
+    """Ranges come from half of the photos, and the error from the other half."""
+    return with_int8_error(with_ranges(weights, photos[::2]), photos[1::2] or photos)
+
+
+@torch.no_grad()
+def with_ranges(weights: Weights, photos: Sequence[Path]) -> Weights:
+    network = Network(weights)
+    seen: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+
+    def record(name: str, index: int, _module: object, _inputs: object, outputs: Tensor) -> None:
+        is_last = index == len(weights.layers[name]) - 1
+        values = outputs.movedim(1, -1).flatten()
+        sample = values[:: len(values) // 2_000_000 * 2 + 1]
+        largest = (sample if is_last else sample.abs()).topk(int(len(sample) * _CLIPPED_SHARE) + 1)
+        seen[name][index].append(float(largest.values[-1]))
+
+    for name, layer in network.layers.items():
+        if isinstance(layer, FloatLayer) and name not in OUTPUT_LAYERS:
+            for index, factor in enumerate(layer.factors):
+                factor.register_forward_hook(partial(record, name, index))
+    for path in _spread(photos, _RANGE_PHOTOS):
+        image = _encode(network, path)
+        image.features(_regions(image), "fc7")
+    ranges = {
+        name: [float(torch.tensor(found).quantile(0.8)) for found in factors.values()]
+        for name, factors in seen.items()
+    }
+    return replace(weights, ranges=ranges)
+
+
+def with_int8_error(weights: Weights, photos: Sequence[Path]) -> Weights:
+    error = (
+        score_change(Network(weights), Network(weights, "int8"), photos) if has_int8(_CPU) else None
+    )
+    return replace(weights, spec=replace(weights.spec, int8_error=error))
+
+
+@torch.no_grad()
+def score_change(before: Network, after: Network, photos: Sequence[Path]) -> float:
+    """The share of probability that changes class, in the tenth of regions where it is largest."""
+    moved = []
+    for path in _spread(photos, _CHECK_PHOTOS):
+        images = [_encode(network, path) for network in (before, after)]
+        boxes = _regions(images[0])
+        wanted, got = (image.score(boxes)[0].softmax(1) for image in images)
+        moved.append((wanted - got).abs().sum(1) / 2)
+    shares = torch.cat(moved).nan_to_num(1.0)
+    return round(float(shares.topk(len(shares) // 10).values.mean()), 4)
+
+
+def _spread(photos: Sequence[Path], count: int) -> Sequence[Path]:
+    return photos[:: max(len(photos) // count, 1)][:count]
+
+
+def _encode(network: Network, path: Path) -> EncodedImage:
+    scaled = scale_photo(read_named_image(path), network.spec.preprocessing)
+    maps = network.backbone(network.normalise(scaled.pixels))
+    return EncodedImage(network, scaled, maps, network.spec.pooling.mode, native=False)
+
+
+def _regions(image: EncodedImage) -> Tensor:
+    """The RPN's boxes, made up to the count with random ones."""
+    generator = torch.Generator().manual_seed(0)
+    corners = torch.rand(_REGIONS, 2, 2, generator=generator, dtype=torch.float64).sort(1).values
+    boxes = (corners * torch.tensor(image.photo_hw[::-1])).flatten(1)
+    if image.network.spec.rpn:
+        boxes = torch.cat([image.propose(_REGIONS)[0], boxes])
+    return boxes[:_REGIONS]

@@ -1,0 +1,118 @@
+"""A whole training run: epochs, validation, checkpoints and the final weights file."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from roicli.model.resizing import scale_photo
+from roicli.model.storage import load_weights, save_weights
+from roicli.model.weights import Weights
+from roicli.reading.examples import Dataset
+from roicli.reading.images import read_named_image
+from roicli.results.evaluation import EVALUATION_THRESHOLD, Evaluation, as_found, class_translation
+from roicli.results.selection import Selection
+from roicli.scene import Scene
+from roicli.training.calibrate import calibrated
+from roicli.training.checkpoint import Checkpoint
+from roicli.training.losses import LOSS_NAMES
+from roicli.training.processes import process_rank
+from roicli.training.trainer import Trainer
+from roicli.writing.terminal import progress, say, warn
+
+_CHECKPOINT_SECONDS = 300
+
+
+def checkpoint_path(output: Path) -> Path:
+    return output.with_name(f"{output.name}.checkpoint")
+
+
+def best_path(output: Path) -> Path:
+    return output.with_stem(f"{output.stem}.best")
+
+
+def fit(
+    trainer: Trainer,
+    checkpoint: Checkpoint,
+    validation: Dataset | None,
+    output: Path,
+    backbone: Path | None,
+) -> None:
+    """`output` is written last, so an earlier file there outlives a failed run."""
+    if checkpoint.step:
+        trainer.restore(checkpoint.state)
+    if process_rank()[0]:
+        for _ in trainer.run(checkpoint.step):
+            pass
+        return
+    epochs, saved_at = trainer.steps // trainer.steps_per_epoch, time.monotonic()
+    recent: list[torch.Tensor] = []
+    with progress("Training", trainer.steps, checkpoint.step) as advance:
+        for step, losses in trainer.run(checkpoint.step):
+            recent.append(losses)
+            advance(_shown(recent[-50:]))
+            epoch, within = divmod(step, trainer.steps_per_epoch)
+            if not within:
+                note = f"epoch {epoch}/{epochs}: {_shown(recent)}"
+                recent.clear()
+                if validation:
+                    score = _validate(trainer, checkpoint.start, validation)
+                    note += f"  val mAP@0.5 {100 * score:.1f}"
+                    if checkpoint.best_map is None or score >= checkpoint.best_map:
+                        checkpoint = replace(checkpoint, best_map=score)
+                        save_weights(
+                            _recorded(trainer.weights(), checkpoint, epoch), best_path(output)
+                        )
+            if not within or time.monotonic() - saved_at > _CHECKPOINT_SECONDS:
+                replace(checkpoint, state=trainer.state(), step=step).save(checkpoint_path(output))
+                saved_at = time.monotonic()
+            if not within:
+                say(note)
+    has_best = checkpoint.best_map is not None and best_path(output).exists()
+    final = (
+        load_weights(best_path(output), backbone)
+        if has_best
+        else _recorded(trainer.weights(), checkpoint, epochs)
+    )
+    save_weights(calibrated(final, trainer.dataset.photos), output)
+    checkpoint_path(output).unlink(missing_ok=True)
+    if has_best:
+        best_path(output).unlink()
+
+
+def _shown(losses: list[torch.Tensor]) -> str:
+    return "  ".join(
+        f"{name} {value:.3f}"
+        for name, value in zip(LOSS_NAMES, torch.stack(losses).mean(0), strict=True)
+    )
+
+
+def _recorded(weights: Weights, checkpoint: Checkpoint, epoch: int) -> Weights:
+    """For storing. The ranges from before training no longer hold."""
+    weights = replace(weights, ranges={}, spec=replace(weights.spec, int8_error=None))
+    scores = {} if checkpoint.best_map is None else {"val_map50": round(checkpoint.best_map, 4)}
+    return weights.quantised().with_history(
+        step="train", **checkpoint.settings, kept_epoch=epoch, **scores
+    )
+
+
+def _validate(trainer: Trainer, start: Weights, dataset: Dataset) -> float:
+    spec = start.spec
+    assert spec.rpn is not None
+    selection = Selection(
+        EVALUATION_THRESHOLD, spec.nms, None, tuple(range(1, len(spec.classes))), spec.refine
+    )
+    translation = class_translation(spec.classes, dataset, warn)
+    found = []
+    with torch.no_grad(), trainer.autocast():
+        for example in dataset.examples:
+            photo = read_named_image(example.path, spec.preprocessing.short_side)
+            scene = Scene(
+                trainer.encode(scale_photo(photo, spec.preprocessing)),
+                spec.classes,
+                selection,
+                spec.rpn.after_nms,
+            )
+            found.append(as_found(scene.detect(example.proposals, "xyxy"), translation))
+    return Evaluation.of(dataset, found).map50

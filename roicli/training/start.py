@@ -1,0 +1,83 @@
+"""The weights that a training run starts from, fitted to a dataset's classes and box sizes."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from roicli.choices import BACKGROUND
+from roicli.model.resizing import zoom_for
+from roicli.model.spec import STRIDE, BoxCoding, Preprocessing, Rpn
+from roicli.model.weights import Factor, Layer, Weights
+from roicli.reading.examples import Dataset
+
+_RATIOS = (0.5, 1.0, 2.0)
+_ANCHOR_SIZES = 5
+
+
+def fit_anchors(dataset: Dataset, rules: Preprocessing) -> tuple[tuple[float, ...], ...]:
+    """Five sizes in equal ratios across the labels' range, each in three shapes."""
+    sides = np.concatenate(
+        [
+            np.sqrt((e.boxes[:, 2:] - e.boxes[:, :2]).prod(1))
+            * zoom_for((e.height, e.width), rules)
+            for e in dataset.examples
+        ]
+    )
+    smallest, largest = np.maximum(np.percentile(sides, [5, 95]), STRIDE)
+    anchors = []
+    for side in np.geomspace(smallest, max(largest, 2 * smallest), _ANCHOR_SIZES):
+        for ratio in _RATIOS:
+            half = np.rint([side / ratio**0.5 / 2, side * ratio**0.5 / 2])
+            anchors.append(tuple((np.concatenate([-half, half]) + STRIDE / 2).tolist()))
+    return tuple(anchors)
+
+
+def adapt(weights: Weights, dataset: Dataset, seed: int) -> Weights:
+    """Keeps every layer that still fits, and the output rows of classes that the two share."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def fresh(std: float, *shape: int, bias: float = 0.0) -> Layer:
+        return (Factor(torch.randn(shape, generator=generator) * std, torch.full(shape[:1], bias)),)
+
+    spec, layers = weights.spec, {}
+    classes = (BACKGROUND, *dataset.classes)
+    # Training knows one box convention; a converted model's output layers follow another.
+    native = spec.coding == BoxCoding()
+    rpn = spec.rpn
+    if rpn is None:
+        channels = len(weights.layers["conv5_3"][-1].weight)
+        layers["rpn_conv"] = fresh(0.01, max(channels // 2, 8), channels, 3, 3)
+    if rpn is None or not native or set(classes) != set(spec.classes):
+        rpn = Rpn(fit_anchors(dataset, spec.preprocessing))
+        hidden = len((weights.layers | layers)["rpn_conv"][-1].weight)
+        layers["rpn_score"] = fresh(0.01, len(rpn.anchors), hidden, 1, 1, bias=-2.0)
+        layers["rpn_delta"] = fresh(0.002, 4 * len(rpn.anchors), hidden, 1, 1)
+
+    width = len(weights.layers["fc7"][-1].weight)
+    for name, std, rows in (("cls_score", 0.005, 1), ("bbox_pred", 0.002, 4)):
+        layers[name] = fresh(std, rows * len(classes), width)
+        if native and len(set(classes) & set(spec.classes)) > 1:
+            _copy_shared_rows(weights.layers[name][0], spec.classes, layers[name][0], classes)
+    spec = replace(
+        spec,
+        classes=classes,
+        category_ids=dataset.category_ids,
+        rpn=rpn,
+        coding=BoxCoding(),
+        pooling=replace(spec.pooling, stretch_to_map=False),
+        refine=True,
+    )
+    return replace(weights.with_layers(layers), spec=spec)
+
+
+def _copy_shared_rows(
+    old: Factor, old_classes: tuple[str, ...], new: Factor, classes: tuple[str, ...]
+) -> None:
+    assert old.bias is not None and new.bias is not None
+    for source, target in ((old.float_weight(), new.weight), (old.bias, new.bias)):
+        for index, name in enumerate(classes):
+            if name in old_classes:
+                target.view(len(classes), -1)[index] = source.reshape(len(old_classes), -1)[
+                    old_classes.index(name)
+                ]

@@ -1,0 +1,1 @@
+"""Records, drawings and features out to files and terminals."""

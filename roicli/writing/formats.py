@@ -1,0 +1,85 @@
+"""JSONL records rewritten as JSON, CSV, COCO results or bottom-up TSV, piece by piece."""
+
+import csv
+import io
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from roicli.reading.boxes.text import guard_cell
+from roicli.results.records import to_line
+
+_CSV_HEADER = (
+    "image", "width", "height", "label", "score", "x1", "y1", "x2", "y2", "index",
+    "source_id", "source_label", "source_score", "frame", "time", "error",
+)  # fmt: skip
+
+
+def json_array(lines: Iterable[bytes]) -> Iterator[bytes]:
+    before = b"[\n"
+    for line in lines:
+        yield before + line.rstrip()
+        before = b",\n"
+    yield b"[]\n" if before == b"[\n" else b"\n]\n"
+
+
+def csv_table(lines: Iterable[bytes]) -> Iterator[bytes]:
+    """A row for each detection, and one without a box for an image that has none."""
+    yield _csv_rows([dict(zip(_CSV_HEADER, _CSV_HEADER, strict=True))])
+    for record in map(json.loads, lines):
+        rows = [
+            record
+            | found
+            | dict(zip(("x1", "y1", "x2", "y2"), found["box"], strict=True))
+            | {f"source_{name}": value for name, value in found.get("source", {}).items()}
+            for found in record.get("detections", ())
+        ]
+        yield _csv_rows(rows or [record])
+
+
+def _csv_rows(rows: list[dict[str, Any]]) -> bytes:
+    text = io.StringIO()
+    cells = ([row.get(name) for name in _CSV_HEADER] for row in rows)
+    csv.writer(text).writerows(
+        [guard_cell(c) if isinstance(c, str) else c for c in row] for row in cells
+    )
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+def coco_results(
+    lines: Iterable[bytes], id_of_image: Callable[[str], int | str], category_ids: dict[str, int]
+) -> Iterator[bytes]:
+    def entries() -> Iterator[bytes]:
+        owners: dict[int | str, str] = {}
+        for record in map(json.loads, lines):
+            if "error" in record:
+                continue
+            name = record["image"]
+            image_id = id_of_image(name)
+            if owners.setdefault(image_id, name) != name:
+                image_id = name
+            for found in record["detections"]:
+                left, top, right, bottom = found["box"]
+                yield to_line(
+                    {
+                        "image_id": image_id,
+                        "category_id": category_ids[found["label"]],
+                        "bbox": [left, top, round(right - left, 2), round(bottom - top, 2)],
+                        "score": found["score"],
+                        "file_name": name,
+                        "category_name": found["label"],
+                    }
+                )
+
+    return json_array(entries())
+
+
+def bottom_up_tsv(lines: Iterable[bytes]) -> Iterator[bytes]:
+    for record in map(json.loads, lines):
+        if "error" not in record:
+            text = io.StringIO()
+            names = ("image_id", "width", "height", "count", "boxes", "features")
+            csv.writer(text, delimiter="\t", lineterminator="\n").writerow(
+                [record[name] for name in names]
+            )
+            yield text.getvalue().encode(errors="backslashreplace")

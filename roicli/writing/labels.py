@@ -1,0 +1,47 @@
+"""One image's detections as a VOC or YOLO label file."""
+
+from xml.etree import ElementTree
+
+import numpy as np
+
+from roicli.results.types import Result
+from roicli.text import printable
+
+LABEL_SUFFIXES = {"voc": ".xml", "yolo": ".txt"}
+
+
+def voc_xml(result: Result, file_name: str) -> bytes:
+    """Whole, 1-based, inclusive pixels, as VOC's readers expect."""
+    root = ElementTree.Element("annotation")
+    _add(root, filename=file_name)
+    _add(ElementTree.SubElement(root, "size"), width=result.width, height=result.height, depth=3)
+    found = result.detections
+    for label, score, box in zip(
+        found.labels, found.scores, np.rint(found.boxes).astype(int), strict=True
+    ):
+        item = ElementTree.SubElement(root, "object")
+        _add(item, name=label, score=f"{score:.6f}", pose="Unspecified", truncated=0, difficult=0)
+        left, top = np.minimum(box[:2] + 1, (result.width, result.height))
+        corners = ElementTree.SubElement(item, "bndbox")
+        _add(corners, xmin=left, ymin=top, xmax=max(box[2], left), ymax=max(box[3], top))
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, "unicode").encode() + b"\n"
+
+
+def yolo_text(result: Result) -> bytes:
+    """class cx cy w h score, with classes from 0."""
+    found, size = result.detections, (result.width, result.height)
+    start, end = found.boxes[:, :2] / size, found.boxes[:, 2:] / size
+    rows = zip(
+        found.class_ids,
+        np.column_stack([(start + end) / 2, end - start, found.scores]),
+        strict=True,
+    )
+    return "".join(
+        f"{class_id - 1} {' '.join(f'{x:.6f}' for x in row)}\n" for class_id, row in rows
+    ).encode()
+
+
+def _add(parent: ElementTree.Element, **children: object) -> None:
+    for tag, value in children.items():
+        ElementTree.SubElement(parent, tag).text = printable(value)

@@ -1,0 +1,102 @@
+"""Where outputs go: never onto a file that the run reads, and never two onto one name."""
+
+import itertools
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path, PurePath
+
+from roicli.errors import UsageError
+from roicli.files import replacing
+from roicli.reading.names import OUTPUT_MARK
+from roicli.writing.drawing import is_own_picture
+
+_LONGEST_STEM = 180  # bytes; leaves room for a frame, a rank and a label within 255
+
+
+class Protected:
+    """The files that a run reads."""
+
+    def __init__(self, paths: Iterable[str | Path | None] = ()) -> None:
+        self._files: set[tuple[int, int]] = set()
+        self._outputs: dict[tuple[int, int], Path] = {}
+        self.add_all(paths)
+
+    def add_all(self, paths: Iterable[str | Path | None]) -> None:
+        for path in paths:
+            self.add(path)
+
+    def add(self, path: str | Path | None) -> None:
+        if identity := _identity(path):
+            self._files.add(identity)
+            if identity in self._outputs:
+                self.check(self._outputs[identity])
+
+    def __contains__(self, path: Path) -> bool:
+        return _identity(path) in self._files
+
+    def check(self, output: Path) -> None:
+        if output in self:
+            raise UsageError(f"{output} is read by this run, so it cannot be an output too")
+
+    def watch(self, output: Path) -> None:
+        """Checks now, and against every file added later."""
+        self.check(output)
+        if identity := _identity(output):
+            self._outputs[identity] = output
+
+
+def _identity(path: str | Path | None) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path) if path and os.path.isfile(path) else None
+    except OSError:
+        return None
+    return (status.st_dev, status.st_ino) if status else None
+
+
+class OutputTree:
+    """A directory that mirrors the sources."""
+
+    def __init__(self, root: Path, protected: Protected, taken: Iterable[str] = ()) -> None:
+        if root.exists() and not root.is_dir():
+            raise UsageError(f"{root} is a file, but this output is a directory")
+        self.root, self._protected, self._taken = root, protected, set(taken)
+
+    def reserve(self, relative: PurePath, suffix: str) -> PurePath:
+        """The input's name with `suffix` for its own, or failing that a longer one."""
+        stem = os.fsdecode(os.fsencode(relative.stem)[:_LONGEST_STEM])
+        numbered = (f"{stem}-{number}" for number in itertools.count(len(self._taken)))
+        stems = itertools.chain([stem, stem + relative.suffix[:10]], numbered)
+        names = (relative.parent / (option + suffix) for option in stems)
+        name = next(name for name in names if str(name).casefold() not in self._taken)
+        self._taken.add(str(name).casefold())
+        return name
+
+    def place(self, name: PurePath) -> Path:
+        self._protected.check(self.root / name)
+        return self.root / name
+
+    def write(self, name: PurePath, data: bytes) -> None:
+        with replacing(self.place(name)) as temporary:
+            temporary.write_bytes(data)
+
+
+class PictureTree(OutputTree):
+    """Pictures among the photos, or whose name a stranger's file has, get a mark in their name."""
+
+    def __init__(self, root: Path, protected: Protected, sources: Sequence[Path]) -> None:
+        super().__init__(root, protected)
+        self._sources = [source.resolve() for source in sources]
+
+    def place(self, name: PurePath) -> Path:
+        path = self.root / name
+        among_photos = any(path.resolve().is_relative_to(source) for source in self._sources)
+        if not among_photos and self._is_free(path):
+            return path
+        marked = path.with_stem(path.stem + OUTPUT_MARK)
+        self._protected.check(marked)
+        return marked
+
+    def _is_free(self, path: Path) -> bool:
+        return not path.exists() or (
+            path.is_file() and path not in self._protected and is_own_picture(path)
+        )
