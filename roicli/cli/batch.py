@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -49,9 +49,8 @@ class Batch:
         self._weights_file = weights or shipped_weights()
         self._weights = load_weights(weights, backbone)
         # With Ray, this one only checks the options: the workers choose their own devices.
-        self.detector = Detector(
-            self._weights, **options | ({"device": "cpu", "precision": "auto"} if ray else {})
-        )
+        own: dict[str, Any] = {"device": "cpu", "precision": "auto"} if ray else {}
+        self.detector = Detector(self._weights, **options | own)
         self._read = [self._weights_file, backbone, sources.proposals, "/dev/stdin", *also_read]
         self._protected: Protected | None = None
         warn_if_untrained_mode(self.detector.spec, self.detector.pool)
@@ -114,7 +113,6 @@ class Batch:
     ) -> dict[str, Any]:
         """All that decides a record's content."""
         detector, proposals = self.detector, self._sources.proposals
-        choices = asdict(task) if is_dataclass(task) else {}
         return {
             "command": task.noun,
             "format": destination.format_name,
@@ -132,7 +130,7 @@ class Batch:
             "tile": detector.tile,
             "max proposals": detector.max_proposals,
             **asdict(detector.selection),
-            **{name: value for name, value in choices.items() if name not in ("draw", "crops")},
+            **{name: value for name, value in vars(task).items() if name not in ("draw", "crops")},
         }
 
 

@@ -103,7 +103,7 @@ def compress(
     backbone: o.Backbone = None,
     device: o.Device = "auto",
 ) -> None:
-    """Factorise a model's convolutions and head, so that it runs about twice as fast.
+    """Factorise a model so that it runs faster.
 
     Example: roicli compress photos/ --weights classic.safetensors -o quick.safetensors
     """
@@ -127,6 +127,7 @@ def compress(
             "detector to that"
         )
     after = _compress_head(after, paths, ranks, chosen) if ranks else after
+    after = after.with_layers(after.layers)  # the file carries ImageNet's layers too
     after = after.with_history(step="compress", photos=len(paths), **notes)
     if after.spec.classes:
         after = after.quantised()

@@ -95,7 +95,8 @@ def detect(
     }  # fmt: skip
     batch = Batch(sources, weights, backbone, options, ray, [coco_ids])
     drawings, cut_outs = (
-        root and PictureTree(root, batch.protected, sources.directories) for root in (draw, crops)
+        PictureTree(root, batch.protected, sources.directories) if root else None
+        for root in (draw, crops)
     )
     if per_image and output:
         labels = OutputTree(output, batch.protected, taken=["classes.txt"])

@@ -4,8 +4,8 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
 
 import typer
 
@@ -21,7 +21,9 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
 )
-COMMANDS = {
+# Click's UsageError, whether this Typer imports Click or carries its own copy.
+_ParsingError: Any = typer.BadParameter.__base__
+COMMANDS: dict[str, Callable[..., None]] = {
     "detect": detect.detect,
     "propose": detect.propose,
     "features": features.features,
@@ -61,17 +63,21 @@ def _root(
 def run(arguments: Sequence[str]) -> int:
     """Runs one command and returns its exit code."""
     try:
-        app(list(arguments), prog_name="roicli")
+        return int(
+            app(list(arguments) or ["--help"], prog_name="roicli", standalone_mode=False) or 0
+        )
     except SystemExit as stop:
         # Typer turns a closed pipe into exit code 1; a reader that has enough is no failure.
         return 0 if isinstance(stop.__context__, BrokenPipeError) else int(stop.code or 0)
+    except _ParsingError as error:
+        say(f"error: {error.format_message()} (see --help)")
+        return 2
     except (UsageError, InputError) as error:
         say(f"error: {error}")
         return 2 if isinstance(error, UsageError) else 1
     except OSError as error:
         say(f"error: {f'{error.filename}: ' if error.filename else ''}{error.strerror or error}")
         return 1
-    return 0
 
 
 def main() -> None:

@@ -130,7 +130,7 @@ def _torch(path: Path) -> Container:
     numbers += [type(np.dtype(code)) for code in "fdil"]
     try:
         with torch.serialization.safe_globals(numbers):
-            stored = torch.load(path, map_location="cpu", weights_only=True, encoding="latin1")
+            stored = torch.load(path, map_location="cpu", weights_only=True)
     except (
         pickle.UnpicklingError,
         RuntimeError,

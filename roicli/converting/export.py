@@ -147,7 +147,7 @@ def _pool(g: _Graph, rule: str, maps: str, cells: str) -> str:
 
     if rule != "crop":
         return align(cells, POOLED_SIZE, *TORCHVISION_ALIGN[rule])
-    # crop_and_resize is RoIAlign with one sample a bin on a box half a step larger, zero off the map.
+    # crop_and_resize is one-sample RoIAlign on a box half a step larger, and zero off the map.
     size, low, high = 2 * POOLED_SIZE, g.columns(cells, 0, 1), g.columns(cells, 2, 3)
     step = g("Div", g("Sub", high, low), size - 1.0)
     half = g("Mul", step, 0.5)

@@ -33,7 +33,8 @@ class Int8Factor:
         zeros = torch.zeros(len(weight), dtype=torch.long)
         bias = None if factor.bias is None else factor.bias.float()
         output = (*(target or (1.0, 0)), None if target else torch.float32)
-        activation = ("relu" if relu else "none", [], "")
+        self._arguments: tuple[object, ...]
+        activation: tuple[object, ...] = ("relu" if relu else "none", [], "")
         if weight.ndim == 4:
             geometry = (
                 [1, 1],

@@ -42,7 +42,7 @@ def map_in_lanes(
             lane.ready = torch.get_num_threads()  # torch sets a thread's count on first use
             torch.set_num_threads(max(cores // lanes, 1))
             if device.type == "cuda":
-                torch.cuda.set_stream(torch.cuda.Stream(device))  # type: ignore[no-untyped-call]
+                torch.cuda.set_stream(torch.cuda.Stream(device))
         return work(item)
 
     if device.type == "cuda":

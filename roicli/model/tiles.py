@@ -28,9 +28,9 @@ class TiledImage:
     ) -> None:
         self.photo_hw = photo.hw
         planned = list(_windows(photo, zoom_for(photo.hw, rules)))
+        crops = ((photo.pixels.crop(window), zoom) for window, zoom in planned)
         self._tiles = [
-            encode(scale_photo(Photo(crop := photo.pixels.crop(window), *crop.size), rules, zoom))
-            for window, zoom in planned
+            encode(scale_photo(Photo(crop, *crop.size), rules, zoom)) for crop, zoom in crops
         ]
         self._windows = torch.tensor([window for window, _ in planned], dtype=torch.float64)
         self._zooms = [zoom for _, zoom in planned]

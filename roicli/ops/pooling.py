@@ -54,7 +54,7 @@ class Pooler:
         taps, points = TAP_RULES[self._mode], 2 * size if self._mode == "crop" else size
         sampled = self._sample(taps(top, bottom, height, points), taps(left, right, width, points))
         if self._mode == "crop":
-            return functional.max_pool2d(sampled.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
+            return torch.max_pool2d(sampled.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
         return sampled
 
     @cached_property

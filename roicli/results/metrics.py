@@ -30,11 +30,11 @@ class Curve:
 
     @property
     def recall(self) -> Array:
-        return np.cumsum(self.hits) / max(self.objects, 1)
+        return np.asarray(np.cumsum(self.hits) / max(self.objects, 1))
 
     @property
     def precision(self) -> Array:
-        return np.cumsum(self.hits) / np.arange(1, len(self.hits) + 1)
+        return np.asarray(np.cumsum(self.hits) / np.arange(1, len(self.hits) + 1))
 
     @property
     def all_point_ap(self) -> float:

@@ -77,7 +77,7 @@ def _regions(result: Result) -> list[Record]:
 
 
 def _sources(proposals: Proposals) -> dict[int, Record]:
-    sources = {
+    sources: dict[int, Record] = {
         index: {name: extra[name] for name in ("id", "label", "score") if name in extra}
         for index, extra in enumerate(proposals.extras or ())
     }

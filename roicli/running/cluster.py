@@ -74,13 +74,23 @@ def _work(task: Task, model: list[Any], item: Input) -> Outcome | RoicliError:
         return error
 
 
+def keep_ray_private() -> None:
+    """Makes a Ray started by this process listen on loopback and contact nothing else."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # works on Linux too
+    # With the dashboard off, this server's only job is usage statistics. Even with those off it
+    # asks the cloud providers' metadata addresses where it runs, and no option prevents that.
+    node = require("ray._private.node", "ray").Node
+    if not hasattr(node, "start_api_server"):
+        raise UsageError("--ray local cannot keep this version of Ray off the network; use 2.61")
+    node.start_api_server = lambda *_, **__: None
+
+
 def _connect(address: str) -> Any:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     settings: dict[str, Any] = {}
     if address == "local":
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = (
-            "0"  # on any system, keeps Ray to loopback
-        )
+        keep_ray_private()
         settings = {
             "include_dashboard": False,
             "num_cpus": torch.get_num_threads(),

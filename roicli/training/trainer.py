@@ -114,7 +114,7 @@ class Trainer:
         if not losses.isfinite().all():
             names = ", ".join(str(view.example.path) for view in views)
             raise InputError(f"the loss is not finite at step {step + 1} ({names}); lower --rate")
-        losses.mean(0).sum().backward()  # type: ignore[no-untyped-call]
+        losses.mean(0).sum().backward()
         return losses.detach().mean(0).cpu()
 
     @torch.no_grad()
@@ -135,7 +135,7 @@ class Trainer:
         return self._start.with_layers(self.network.snapshot(self.network.layers))
 
     def state(self) -> dict[str, Tensor]:
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, parameter in self.network.named_parameters():
             tensors[name] = parameter
             tensors |= {f"{name}/{k}": v for k, v in self.optimiser.adam.state[parameter].items()}

@@ -48,6 +48,7 @@ def parse_table(text: str, origin: str, box_format: str | None) -> BoxFile:
         _refuse_thousands(rows, origin)
     for index, (line, cells) in enumerate(rows):
         if find_layout(names := [plain_name(cell) for cell in cells]):
+            names = names[separator == " " and cells[0] == "#" :]  # as numpy.savetxt writes it
             return _with_header(names, _uncommented(rows[index + 1 :]), origin, box_format)
         numbers = sum(_number(cell) is not None for cell in cells)
         if numbers >= 4 and not cells[0].startswith("#"):

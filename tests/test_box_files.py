@@ -1,0 +1,244 @@
+import json
+import os
+import pickle
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.io import savemat
+from tiny import voc_xml, write
+
+from roicli.errors import InputError
+from roicli.reading.boxes.files import read_box_file
+
+BOXES = [[20, 30, 200, 190], [10.5, 5, 60, 80]]
+WIDTH, HEIGHT = 400, 200
+
+
+def rows_of(name, content=None, box_format=None):
+    file = read_box_file(Path(name) if content is None else write(name, content), box_format)
+    (rows,) = [file.single] if file.single else file.in_order or file.by_image.values()
+    return rows
+
+
+def boxes_of(*arguments, **more):
+    return rows_of(*arguments, **more).in_pixels(WIDTH, HEIGHT).round(6).tolist()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "20,30,200,190\n10.5,5,60,80\n",
+        "20 30  200 190\n\n 10.5\t5 60 80",
+        "20, 30, 200, 190\r10.5, 5, 60, 80\r",
+        "\ufeffx1,y1,x2,y2\r\n20,30,200,190\r\n,,,\r\n10.5,5,60,80\r\n",
+        "Boxes from 3 May, run 2\n\nY_max;X_max;Y_min;X_min\n190;200;30;20\n80;60;5;10,5\n",
+        "sep=;\n20;30;200;190\n10,5;5;60;80\n",
+        "20\t30\t200\t190\n10,5\t5\t60\t80\n",
+        "20,0 30,0 200,0 190,0\n10,5 5,0 60,0 80,0\n",
+        "# x1 y1 x2 y2\n2.0e1 30 200 190\n# a note\n10.5 5 60 80\n",
+        '"left","top","Width","Height"\n"20","30","180","160"\n"10.5","5","49.5","75"\n',
+        "cx|cy|w|h\n110|110|180|160\n35.25|42.5|49.5|75\n",
+        "x0,y0,x1,y1\n20,30,200,190\nx0,y0,x1,y1\n10.5,5,60,80\n",
+        ",0,1,2,3\n0,20,30,200,190\n1,10.5,5,60,80\n",
+        "filename,width,height,class,xmin,ymin,xmax,ymax\na.jpg,400,200,dog,20,30,200,190\na.jpg,400,200,cat,10.5,5,60,80\n",
+        "my photos/a.jpg,20,30,200,190,dog\nmy photos/a.jpg,10.5,5,60,80,traffic light\n",
+        "20,30,200,190,0.9\n10.5,5,60,80,0.1\n",
+    ],
+)
+def test_tables_as_people_save_them(text):
+    assert boxes_of("b.csv", text) == BOXES
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_mix_of_table_habits_reads_alike(seed):
+    rng = random.Random(seed)
+    separator = rng.choice(",;\t |")
+    point = rng.choice(".,") if separator in ";\t" else "."
+    boxes = [
+        [round(rng.uniform(0, 90) + 100 * (i > 1), 2) for i in range(4)]
+        for _ in range(rng.randint(1, 6))
+    ]
+    order = rng.sample(range(4), 4)
+    lines = [
+        [
+            rng.choice([str.upper, str.title, str])(("xmin", "ymin", "xmax", "ymax")[i])
+            for i in order
+        ]
+    ]
+    lines += [[str(box[i]).replace(".", point) for i in order] for box in boxes]
+    end = rng.choice(["\n", "\r\n", "\n\n"])
+    text = rng.choice(["", "\ufeff", f"Exported boxes{end}"]) + end.join(map(separator.join, lines))
+    assert boxes_of("b.txt", text) == boxes
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        BOXES,
+        {"Boxes": BOXES, "scores": [0.5, 0.25]},
+        {"a.jpg": BOXES},
+        {"image": "a.jpg", "boxes": BOXES},
+        [{"box": box} for box in BOXES],
+        [{"box": dict(zip(("x1", "y1", "x2", "y2"), box, strict=True))} for box in BOXES],
+        [{"X": 20, "Y": 30, "W": 180, "H": 160}, {"x": 10.5, "y": 5, "w": 49.5, "h": 75}],
+        [
+            {"image_id": 4, "category_id": 1, "bbox": box, "score": 1}
+            for box in ([20, 30, 180, 160], [10.5, 5, 49.5, 75])
+        ],
+        {
+            "image": "a.jpg",
+            "proposals": "rpn",
+            "detections": [{"label": "dog", "box": box} for box in BOXES],
+        },
+        {
+            "images": [{"id": 7, "file_name": "a.jpg"}],
+            "categories": [{"id": 3, "name": "dog"}],
+            "annotations": [
+                {"image_id": 7, "category_id": 3, "bbox": box}
+                for box in ([20, 30, 180, 160], [10.5, 5, 49.5, 75])
+            ],
+        },
+    ],
+)
+def test_json_shapes(document):
+    assert boxes_of("b.json", json.dumps(document, indent=1)) == BOXES
+
+
+def test_json_lines():
+    assert boxes_of("b.jsonl", "\n\n".join(map(json.dumps, BOXES))) == BOXES
+
+
+@pytest.mark.parametrize(
+    ("box_format", "text"),
+    [
+        ("xywh", "20 30 180 160"),
+        ("cxcywh", "110 110 180 160"),
+        ("yxyx", "30 20 190 200"),
+        ("matlab", "31,21,190,200"),
+        ("voc", "21 31 200 190"),
+        ("inclusive", "20 30 199 189"),
+        ("edgeboxes", "21 31 180 160 0.3"),
+        ("rois", "0 20 30 200 190"),
+        ("yolo", "3 0.275 0.55 0.45 0.8"),
+        ("yolo", "0.275 0.55 0.45 0.8"),
+        ("xyxy-norm", "XMin,XMax,YMin,YMax\n0.05,0.5,0.15,0.95"),
+        ("xywh-norm", "0.05 0.15 0.45 0.8"),
+        ("yxyx-norm", "0.15 0.05 0.95 0.5"),
+    ],
+)
+def test_box_formats(box_format, text):
+    assert boxes_of("b.txt", text, box_format) == BOXES[:1]
+
+
+def test_array_files():
+    np.save("a.npy", np.float32(BOXES))
+    np.savez("b.npz", boxes=BOXES, scores=np.float32([0.9, 0.1]))
+    savemat("c.mat", {"boxes": np.array(BOXES)})
+    cells = np.empty((1, 1), object)
+    cells[0, 0] = np.array(BOXES)[:, [1, 0, 3, 2]] + [1, 1, 0, 0]
+    savemat("d.mat", {"boxes": cells, "images": np.array(["000004"], object)})
+    for name in ("a.npy", "b.npz", "c.mat", "d.mat"):
+        assert boxes_of(name) == BOXES
+    assert rows_of("b.npz").extras == [{"score": 0.9}, {"score": 0.1}]
+    assert list(read_box_file(Path("d.mat")).by_image) == ["000004"]
+
+
+def test_voc_is_one_based_and_inclusive():
+    rows = rows_of(
+        "a.xml", voc_xml([("dog", 21, 31, 200, 190, True), ("cat", 0, 1, 5, 5)], WIDTH, HEIGHT)
+    )
+    assert rows.in_pixels(WIDTH, HEIGHT).tolist() == [BOXES[0], [0, 0, 5, 5]]
+    assert rows.extras == [{"label": "dog", "difficult": True}, {"label": "cat"}]
+    with pytest.raises(InputError, match="EXIF"):
+        rows.in_pixels(HEIGHT, WIDTH)
+
+
+@pytest.mark.parametrize("protocol", [0, 2, 4, 5])
+def test_detectron2_and_mmdetection_pickles(protocol):
+    boxes, scores = np.float32(BOXES), np.float32([0.5, 0.25])
+    for document in (
+        {"ids": [np.int64(4)], "boxes": [boxes], "objectness_logits": [scores], "bbox_mode": 0},
+        [np.asfortranarray(np.column_stack([boxes, scores]))],
+        {"a.jpg": {"bboxes": boxes.astype(">f4"), "scores": scores}},
+    ):
+        assert boxes_of("b.pkl", pickle.dumps(document, protocol)) == BOXES
+        assert rows_of("b.pkl").extras == [{"score": 0.5}, {"score": 0.25}]
+
+
+class MakesADirectory:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+def test_no_file_runs_code():
+    write("b.pkl", pickle.dumps({"boxes": MakesADirectory()}))
+    np.save("b.npy", np.array([MakesADirectory()]))
+    for name in ("b.pkl", "b.npy"):
+        with pytest.raises(InputError, match="plain"):
+            rows_of(name)
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("0 20 30 200 190\n0 10 5 60 80", "--box-format rois"),
+        ("2 0.5 0.5 0.2 0.2", "--box-format yolo"),
+        ("0.1 0.1 0.5 0.5", "0-1.*xyxy-norm"),
+        ("x1,y1,x2,y2\n0.1,0.1,0.5,0.5", "0-1"),
+        ("10 10 50 50\n100 100 30 40", r"row 1 \(line 2\) is inverted.*xywh"),
+        ("10 10 190 390", "swapped.*matlab"),
+        ("10 10 50 50\n10 nan 50 50", r"b.txt: row 1 \(line 2\) is not finite"),
+        ("x1,y1,x2,y2\n10,10,inf,50", "row 0"),
+        ("x1,y1,x2,y2\n10,10,,50", r"row 0 \(line 2\)"),
+        ("10,10,5O,50\n10,10,50,50", "line 1"),
+        ("10,10,50,50\n10,10,50", "line 2"),
+        ("x1,y1,x2,y2\n10,5,10,5,50,5,50,5", "line 2 has 8 fields"),
+        ("a,b,c,d\n10,10,50,50", "do not name a box"),
+        ("dog 10 10 50 50", "image or a label"),
+        ("0.9 10 20 50 60", "score seems to come before"),
+        ("10\t10\t1,250\t50", "thousands"),
+        ("some words", "no boxes"),
+        ("10,10,50,50".encode("utf-16"), "UTF-8"),
+        ("[[10, 10, 50, 50], [1, 2]]", "row 1"),
+        ("[[10, 10, 50, 50]", "not valid JSON"),
+        ('{"boxes": [[1, 1, 5, 5]], "scores": [NaN]}', "score that is not finite"),
+        ('{"boxes": [[1, 1, 5, 5]], "ids": [1, 2]}', "not as many"),
+    ],
+)
+def test_doubt_is_a_message_and_never_a_guess(text, message):
+    with pytest.raises(InputError, match=message):
+        boxes_of("b.txt", text)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("b.csv", ""), ("b.csv", "x1,y1,x2,y2\n"), ("b.json", "[]"), ("b.json", '{"boxes": []}')],
+)
+def test_empty_lists_are_ordinary(name, text):
+    assert boxes_of(name, text) == []
+
+
+def test_ids_labels_and_scores_come_through():
+    rows = rows_of("b.csv", "ID;Class;Conf;x1;y1;x2;y2\n007;dog;0,5;1;2;30;40\n8;3;;1;2;30;40")
+    assert rows.extras == [{"id": "007", "label": "dog", "score": 0.5}, {"id": 8, "label": 3}]
+
+
+@pytest.mark.parametrize("name", ["b.npy", "b.npz", "b.mat", "b.pkl", "b.xml", "b.json"])
+def test_cut_files_give_a_message(name):
+    (
+        np.save("b.npy", BOXES),
+        np.savez_compressed("b.npz", boxes=BOXES),
+        savemat("b.mat", {"boxes": BOXES}),
+    )
+    (
+        write("b.pkl", pickle.dumps([np.array(BOXES)])),
+        write("b.xml", voc_xml([("a", 1, 1, 9, 9)])),
+        write("b.json", json.dumps(BOXES)),
+    )
+    whole = Path(name).read_bytes()
+    for length in range(1, len(whole) - 1, 7):
+        with pytest.raises(InputError, match=name):
+            boxes_of(name, whole[:length])

@@ -1,0 +1,234 @@
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from safetensors.torch import save_file
+from tiny import photo, picture, random_layers, tiny_weights, write
+from torch.nn import functional
+
+from roicli import Detector, UsageError
+from roicli.model.hardware import choose_precision, has_int8
+from roicli.model.imagenet import FEATURE_INDICES, imagenet_layers
+from roicli.model.network import halve
+from roicli.model.spec import CONVS
+from roicli.model.storage import load_weights, read_tensors, save_weights, write_tensors
+from roicli.model.weights import Factor, digest, multiplied_out
+from roicli.training.calibrate import SAMPLES
+
+CPU = torch.device("cpu")
+BOXES = [[5, 5, 60, 70], [40, 20, 128, 96], [70, 60, 90, 80]]
+needs_int8 = pytest.mark.skipif(not has_int8(CPU), reason="no x86 int8 kernels")
+
+
+def test_fp32_is_torchvisions_vgg16_with_its_roi_pool(tiny, device):
+    layers = random_layers()
+    vgg = torchvision.models.vgg.make_layers(
+        [8 if x != "M" else x for x in torchvision.models.vgg.cfgs["D"][:-1]]
+    )
+    vgg.load_state_dict(
+        {
+            f"{index}.{part}": value
+            for name, index in FEATURE_INDICES.items()
+            for part, value in zip(("weight", "bias"), layers[name], strict=True)
+        }
+    )
+    image = picture(128, 96)
+    normalise = torchvision.transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    maps = vgg(normalise(torchvision.transforms.functional.to_tensor(image))[None]).detach()
+    pooled = torchvision.ops.roi_pool(maps, [torch.tensor(BOXES).float()], 7, 1 / 16)
+    fc6 = functional.linear(pooled.permute(0, 2, 3, 1).flatten(1), *layers["fc6"]).relu()
+    fc7 = functional.linear(fc6, *layers["fc7"]).relu()
+
+    scene = Detector(tiny, precision="fp32", device=device).encode(image)
+    regions = scene.detect(BOXES).regions
+    np.testing.assert_allclose(
+        regions.logits, functional.linear(fc7, *layers["cls_score"]), atol=1e-4
+    )
+    deltas = functional.linear(fc7, *layers["bbox_pred"]).view(3, 3, 4) * torch.tensor(
+        [0.1, 0.1, 0.2, 0.2]
+    )
+    np.testing.assert_allclose(regions.deltas, deltas, atol=1e-4)
+    for layer, expected in {"pool5": pooled, "fc6": fc6, "fc7": fc7}.items():
+        np.testing.assert_allclose(scene.features(BOXES, layer=layer).features, expected, atol=1e-4)
+
+
+def test_two_factors_are_their_product():
+    generator = torch.Generator().manual_seed(0)
+    first, second = (
+        Factor(torch.randn(shape, generator=generator), torch.randn(shape[0], generator=generator))
+        for shape in ((4, 32), (32, 4))
+    )
+    factorised = tiny_weights().with_layers({"fc7": (first, second)})
+    whole = factorised.with_layers({"fc7": multiplied_out((first, second))})
+    results = [
+        Detector(weights, precision="fp32").detect(picture(), BOXES).regions.logits
+        for weights in (factorised, whole)
+    ]
+    np.testing.assert_allclose(*results, atol=1e-3)
+
+
+@pytest.mark.parametrize("ceil", [False, True])
+@pytest.mark.parametrize("size", [(6, 8), (7, 5), (2, 3)])
+def test_uint8_halving_is_max_pooling(size, ceil):
+    maps = torch.randint(256, (1, 4, *size), generator=torch.Generator().manual_seed(0))
+    assert torch.equal(
+        halve(maps.to(torch.uint8), ceil).float(),
+        functional.max_pool2d(maps.float(), 2, ceil_mode=ceil),
+    )
+
+
+@pytest.mark.parametrize("pool", ["pool", "align"])
+def test_auto_stays_near_fp32_with_the_shipped_weights(pool, device):
+    exact, quick = (
+        Detector(precision=precision, size=300, pool=pool, device=device).encode(
+            SAMPLES / "astronaut.jpg"
+        )
+        for precision in ("fp32", "auto")
+    )
+    boxes = exact.propose()
+    assert (
+        np.abs(exact.detect(boxes).regions.scores - quick.detect(boxes).regions.scores)
+        .max(1)
+        .mean()
+        < 0.03
+    )
+    for layer in ("pool5", "fc6", "fc7"):
+        wanted, got = (scene.features(boxes, layer=layer).features for scene in (exact, quick))
+        assert np.linalg.norm(wanted - got) < 0.2 * np.linalg.norm(wanted)
+
+
+@needs_int8
+def test_int8_does_not_saturate_without_vnni():
+    script = """
+import torch
+from roicli.model.hardware import int8_weight_limit
+from roicli.model.int8 import Grid, Int8Layer
+from roicli.model.weights import Factor
+layer = Int8Layer((Factor(torch.ones(16, 64, 3, 3), torch.zeros(16)),), Grid(1.0, 0), [1.0], True, int8_weight_limit())
+maps = torch.full((1, 64, 8, 8), 255, dtype=torch.uint8).contiguous(memory_format=torch.channels_last)
+print(round(float(layer(maps)[0, 0, 4, 4])))
+"""
+    ran = subprocess.run(
+        [sys.executable, "-c", script],
+        env=os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"},
+        capture_output=True,
+        check=True,
+    )
+    assert int(ran.stdout) == 255 * 64 * 9
+
+
+@needs_int8
+def test_int8_is_chosen_only_where_it_was_measured_to_agree():
+    weights = load_weights()
+    assert choose_precision("auto", CPU, weights) == "int8"
+    for error in (None, 0.5):
+        assert (
+            choose_precision(
+                "auto", CPU, replace(weights, spec=replace(weights.spec, int8_error=error))
+            )
+            != "int8"
+        )
+
+
+def test_out_of_memory_shrinks_the_chunk(tiny, monkeypatch):
+    detector = Detector(tiny, precision="fp32")
+    expected, embed = detector.detect(picture()).regions.logits, detector.network.embed
+
+    def scarce(pooled):
+        if len(pooled) > 3:
+            raise torch.OutOfMemoryError
+        return embed(pooled)
+
+    monkeypatch.setattr(detector.network, "embed", scarce)
+    np.testing.assert_allclose(detector.detect(picture()).regions.logits, expected, atol=1e-5)
+
+
+def test_weights_survive_storage_in_float_and_int8():
+    for weights in (tiny_weights(), tiny_weights().quantised()):
+        save_weights(weights, Path("w.safetensors"))
+        loaded = load_weights(Path("w.safetensors"))
+        assert loaded.spec == weights.spec
+        assert digest(*loaded.layers.values()) == digest(*weights.layers.values())
+    exact = tiny_weights().layers["fc6"][0].weight
+    assert (
+        (loaded.layers["fc6"][0].float_weight() - exact).abs()
+        <= exact.abs().amax(1, keepdim=True) / 253
+    ).all()
+
+
+def save_backbone(path, seed):
+    layers = random_layers(seed=seed)
+    keys = {name: f"features.{index}" for name, index in FEATURE_INDICES.items()}
+    save_file(
+        {
+            f"{key}.{part}": layers[name][i]
+            for name, key in keys.items()
+            for i, part in enumerate(("weight", "bias"))
+        },
+        path,
+    )
+    return Path(path)
+
+
+def test_a_borrowed_backbone_is_checked_and_asked_for(cli):
+    right, wrong = save_backbone("right.safetensors", 0), save_backbone("wrong.safetensors", 1)
+    weights = replace(
+        tiny_weights().with_layers(imagenet_layers(CONVS, right)), borrowed=frozenset(CONVS)
+    )
+    save_weights(weights, Path("w.safetensors"))
+    assert not any(
+        key.startswith("conv") for key in read_tensors(Path("w.safetensors"), "weights")[0]
+    )
+    command = ("detect", str(photo("x.jpg")), "--weights", "w.safetensors")
+    assert cli(*command, "--backbone", right).code == 0
+    refused = cli(*command, "--backbone", wrong)
+    assert refused.code == 2 and "another VGG16" in refused.err
+    offline = subprocess.run(
+        [sys.executable, "-m", "roicli", *command],
+        env=os.environ | {"HF_HUB_CACHE": "empty"},
+        capture_output=True,
+        text=True,
+    )
+    assert (
+        offline.returncode == 2
+        and offline.stderr.count("\n") == 1
+        and "--backbone" in offline.stderr
+    )
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda tensors, header: tensors.pop("fc7.0.bias"), "fc7.0.bias"),
+        (
+            lambda tensors, header: tensors.update({"fc7.0.weight": torch.zeros(32, 5)}),
+            "fc7 has shape",
+        ),
+        (lambda tensors, header: header.update(format_version=2), "newer roicli"),
+        (lambda tensors, header: header["spec"].update(classes=[]), "starting point"),
+    ],
+)
+def test_damaged_or_untrained_weights_never_score(tiny, damage, message):
+    tensors, header = read_tensors(tiny, "weights")
+    damage(tensors, header)
+    write_tensors(Path("w.safetensors"), "weights", tensors, header)
+    with pytest.raises(UsageError, match=message):
+        Detector("w.safetensors")
+
+
+def test_a_truncated_weights_file_is_named(tiny):
+    with pytest.raises(UsageError, match=r"cut\.safetensors: not a whole"):
+        Detector(write("cut.safetensors", tiny.read_bytes()[:-100]))
+
+
+def test_info_describes_the_weights(cli, tiny):
+    assert "cat, dog" in cli("info", tiny).out
+    facts = json.loads(cli("info", "--format", "json", "--precision", "fp32").out)
+    assert (len(facts["classes"]), facts["precision"], facts["format_version"]) == (21, "fp32", 1)

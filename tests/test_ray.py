@@ -1,0 +1,111 @@
+"""A real Ray on loopback."""
+
+import ipaddress
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from tiny import photo
+
+from roicli.model.storage import load_weights
+from roicli.reading.sources import Input
+from roicli.running.cluster import keep_ray_private, ray_engine
+from roicli.running.tasks import DetectTask
+
+
+def test_local_gives_a_plain_runs_records_listens_on_loopback_and_stops(detect, tiny, photos):
+    names = [*photos, "missing.jpg"]
+    command = [
+        sys.executable,
+        "-m",
+        "roicli",
+        "detect",
+        "-",
+        "--ray",
+        "local",
+        "--draw",
+        "o",
+        "--weights",
+        tiny,
+        "--threshold",
+        "0.2",
+    ]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, env=environment
+    ) as process:
+        process.stdin.write("".join(f"{name}\n" for name in names).encode())
+        records = [json.loads(process.stdout.readline()) for _ in names]
+        family = [
+            psutil.Process(process.pid),
+            *psutil.Process(process.pid).children(recursive=True),
+        ]
+        listening = [
+            c.laddr.ip
+            for member in family
+            if member.is_running()
+            for c in member.net_connections()
+            if c.status == "LISTEN"
+        ]
+        assert not any("dashboard.py" in " ".join(member.cmdline()) for member in family)
+        process.stdin.close()
+        assert (process.stdout.read(), process.wait(60)) == (b"", 1)
+    assert records == detect(*names).records and Path("o/d/b/x.jpg").exists()
+    assert listening and all(
+        ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening
+    )
+    _, alive = psutil.wait_procs(family[1:], 20)
+    assert [member for member in alive if member.status() != "zombie"] == []
+
+
+def test_dying_workers_and_a_lost_node_lose_no_record(detect, tiny):
+    keep_ray_private()
+    from ray.cluster_utils import Cluster
+
+    class Deadly(DetectTask):
+        def __call__(self, detector, item):
+            mark = item.path.with_suffix(".tried")
+            if item.name == "always.jpg" or (item.name == "once.jpg" and not mark.exists()):
+                mark.touch()
+                os._exit(1)
+            return DetectTask.__call__(self, detector, item)
+
+    names = ["once.jpg", "always.jpg", *(f"{index}.jpg" for index in range(20))]
+    items = [
+        Input(name, Path(name), photo(name, seed=seed).absolute())
+        for seed, name in enumerate(names)
+    ]
+    cluster = Cluster(
+        initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False}
+    )
+    try:
+        second = cluster.add_node(num_cpus=1)
+        records = []
+        with ray_engine(
+            cluster.address, Deadly(), load_weights(tiny), {"device": "cpu", "threshold": 0.2}
+        ) as engine:
+            for outcome in engine(items):
+                records.append(json.loads(outcome.line))
+                if len(records) == 5:
+                    cluster.remove_node(second, allow_graceful=False)
+    finally:
+        cluster.shutdown()
+    expected = detect(*names, "--device", "cpu").records
+    assert "worker died" in records[1]["error"]
+    assert records[:1] + records[2:] == expected[:1] + expected[2:]
+
+
+@pytest.mark.parametrize("listens", [False, True])
+def test_an_address_that_does_not_answer_is_an_error(detect, monkeypatch, listens):
+    monkeypatch.setattr("roicli.running.cluster._CONNECT_SECONDS", 0.2)
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        if listens:
+            silent.listen()
+        ran = detect(photo("x.jpg"), "--ray", f"127.0.0.1:{silent.getsockname()[1]}")
+    assert ran.code == 2 and "no Ray head answers" in ran.err

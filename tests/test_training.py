@@ -1,0 +1,352 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import slow
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+from tiny import random_layers, shapes_dataset, tiny_weights, voc_xml, write
+from torch.nn import functional
+
+from roicli.choices import POOL_MODES
+from roicli.model.imagenet import FEATURE_INDICES
+from roicli.model.layers import FloatLayer
+from roicli.model.spec import CONVS, Preprocessing
+from roicli.model.storage import load_weights, save_weights
+from roicli.model.weights import Factor, digest, multiplied_out
+from roicli.reading.datasets.load import load_dataset
+from roicli.training import compress, factorise, targets
+from roicli.training.trainer import Trainer
+from roicli.training.views import make_view
+
+NO_BOXES = torch.zeros(0, 4)
+
+
+@pytest.fixture
+def train(cli, tiny):
+    shapes_dataset("data")
+    return lambda *arguments: cli(
+        "train", "data", "--weights", tiny, "--epochs", 1, "--device", "cpu", *arguments
+    )
+
+
+def values(path):
+    return digest(*load_weights(Path(path)).layers.values())
+
+
+def test_training_learns_to_find_shapes(cli, train, device):
+    """The backbone only passes colours on, so all that is found has been learnt."""
+    passing = {
+        name: (Factor(torch.nn.init.dirac_(torch.empty(8, 8, 3, 3)), torch.zeros(8)),)
+        for name in CONVS
+    }
+    passing["conv1_1"] = (Factor(passing["conv1_1"][0].weight[:, :3], torch.zeros(8)),)
+    save_weights(tiny_weights(hidden=64).with_layers(passing), Path("start"))
+    ran = train(
+        "-o",
+        "w",
+        "--weights",
+        "start",
+        "--epochs",
+        20,
+        "--rate",
+        3,
+        "--val-split",
+        "val",
+        "--device",
+        device,
+        "--tune-from",
+        "none",
+    )
+    assert ran.code == 0 and "epoch 20/20" in ran.err and "val mAP" in ran.err
+    assert sorted(path.name for path in Path().glob("w*")) == ["w"]
+    assert cli("eval", "data", "--weights", "w", "--format", "json").record["map50"] > 0.7
+
+
+@pytest.mark.parametrize("tune_from", ["none", "conv4_1"])
+def test_a_killed_run_ends_where_the_unbroken_one_does(train, monkeypatch, tune_from):
+    options = ("--epochs", 3, "--tune-from", tune_from, "--pool", "all", "--val-split", "val")
+    train("-o", "whole", *options)
+    backpropagate = Trainer.backpropagate
+
+    def dying(trainer, step, views):
+        if step == 8:
+            raise KeyboardInterrupt
+        return backpropagate(trainer, step, views)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "backpropagate", dying)
+        assert train("-o", "broken", *options).code == 130
+    assert "--resume" in train("-o", "broken", *options).err
+    assert "seed was 0" in train("-o", "broken", *options, "--resume", "--seed", 1).err
+    resumed = train("-o", "broken", *options, "--resume")
+    assert "epoch 1/3" not in resumed.err and "epoch 2/3" in resumed.err
+    assert values("broken") == values("whole")
+    assert "already finished" in train("-o", "broken", *options, "--resume").err
+    train("-o", "other", *options, "--seed", 1)
+    assert values("other") != values("whole")
+
+
+def test_an_edited_image_never_meets_a_stale_map(cli, train):
+    train("-o", "first")
+    Image.open("data/JPEGImages/000.png").rotate(180).save("data/JPEGImages/000.png")
+    train("-o", "cached"), train("-o", "fresh", "--no-cache")
+    assert values("cached") == values("fresh") != values("first")
+    assert f" {len(list(Path('.maps').iterdir()))} feature maps" in cli("cache").out
+    write(".maps/mine.map", "")
+    assert " 0 feature maps" in cli("cache", "--clear").out and Path(".maps/mine.map").exists()
+
+
+@pytest.mark.parametrize("pool", POOL_MODES)
+def test_every_mode_trains_the_backbone_on_awkward_labels(train, tiny, pool, device):
+    write("data/Annotations/000.xml", voc_xml([], 128, 96))
+    write(
+        "data/Annotations/001.xml", voc_xml([("red", 0, 0, 128, 96), ("blue", 0, 5, 3, 8)], 128, 96)
+    )
+    assert train("-o", "w", "--pool", pool, "--tune-from", "conv3_1", "--device", device).code == 0
+    before, after = load_weights(tiny).quantised(), load_weights(Path("w"))
+    assert after.spec.pooling.trained_modes == (pool,)
+    assert digest(after.layers["conv2_2"]) == digest(before.layers["conv2_2"])
+    assert digest(after.layers["conv3_1"]) != digest(before.layers["conv3_1"])
+
+
+def test_training_on_own_proposals(train):
+    boxes = {f"{index:03d}": [[0, 0, 60, 60], [50, 20, 120, 90]] for index in range(12)}
+    train("-o", "rpn")
+    assert train("-o", "own", "-p", write("p.json", json.dumps(boxes))).code == 0
+    assert values("own") != values("rpn")
+    del boxes["003"]
+    assert (
+        "003.png: p.json has no entry"
+        in train("-o", "w", "-p", write("p.json", json.dumps(boxes))).err
+    )
+
+
+def test_a_diverging_loss_stops_and_names_its_images(train):
+    ran = train("-o", "w", "--rate", 1e30)
+    assert ran.code == 1 and "not finite at step 2 (data/JPEGImages/" in ran.err
+    assert not Path("w").exists()
+
+
+def test_the_classic_whole_model_trains_from_imagenet_and_compresses(cli, monkeypatch):
+    shapes_dataset("data", train=4)
+    layers = random_layers()
+    keys = {name: f"features.{i}" for name, i in FEATURE_INDICES.items()} | {
+        "fc6": "classifier.0",
+        "fc7": "classifier.3",
+    }
+    save_file(
+        {
+            f"{key}.{part}": layers[name][i]
+            for name, key in keys.items()
+            for i, part in enumerate(("weight", "bias"))
+        },
+        "vgg",
+    )
+    local = ("--backbone", "vgg")
+    assert (
+        cli(
+            "train",
+            "data",
+            "-o",
+            "whole",
+            "--weights",
+            "imagenet",
+            "--head",
+            "full",
+            "--size",
+            96,
+            "--epochs",
+            1,
+            "--tune-from",
+            "none",
+            *local,
+        ).code
+        == 0
+    )
+    whole = load_weights(Path("whole"), Path("vgg"))
+    assert len(whole.borrowed) == 13 and {len(layer) for layer in whole.layers.values()} == {1}
+    assert (
+        cli(
+            "detect",
+            "data/JPEGImages/000.png",
+            "--weights",
+            "whole",
+            "--precision",
+            "fp32",
+            "--pool",
+            "align",
+            *local,
+        ).code
+        == 0
+    )
+
+    for name, value in {
+        "_CROP": 48,
+        "_HEAD_SIDE": 64,
+        "_HEAD_PHOTOS": 8,
+        "_HEAD_REGIONS": 400,
+    }.items():
+        monkeypatch.setattr(compress, name, value)
+    ran = cli(
+        "compress",
+        "data",
+        "--split",
+        "train",
+        "--weights",
+        "whole",
+        "-o",
+        "small",
+        "--steps",
+        3,
+        "--rank",
+        "8,4",
+        *local,
+    )
+    small = load_weights(Path("small"))  # and needs no backbone any more
+    assert ran.code == 0 and "million weights became" in ran.err
+    assert [tuple(f.weight.shape) for f in small.layers["conv3_1"] + small.layers["fc7"]] == [
+        (4, 8, 3, 1),
+        (8, 4, 1, 3),
+        (4, 32),
+        (32, 4),
+    ]
+
+
+def test_a_separable_convolution_is_recovered():
+    torch.manual_seed(0)
+    whole = Factor(
+        torch.einsum("orx,riy->oiyx", torch.randn(6, 2, 3), torch.randn(2, 5, 3)), torch.randn(6)
+    )
+    inputs, fresh = torch.randn(2, 4, 5, 60, 60)
+    fitted = factorise.factorise_convolution(
+        whole, inputs, functional.conv2d(inputs, whole.weight, whole.bias, padding=1), 2
+    )
+    expected = functional.conv2d(fresh, whole.weight, whole.bias, padding=1)
+    assert (FloatLayer(fitted, relu=False)(fresh) - expected).norm() < 0.01 * expected.norm()
+
+
+def test_matrices_are_factorised_optimally():
+    torch.manual_seed(0)
+    layer = (Factor(torch.randn(12, 20), torch.randn(12)),)
+    left, singular, right = torch.linalg.svd(layer[0].weight, full_matrices=False)
+    torch.testing.assert_close(
+        multiplied_out(factorise.truncate_matrix(layer, 3))[0].weight,
+        left[:, :3] * singular[:3] @ right[:3],
+        atol=1e-3,
+        rtol=0,
+    )
+    inputs = torch.randn(200, 3) @ torch.randn(3, 20) + 1  # they vary in three directions only
+    fitted = FloatLayer(factorise.factorise_matrix(layer, inputs, 3), relu=False)
+    torch.testing.assert_close(
+        fitted(inputs), FloatLayer(layer, relu=False)(inputs), atol=1e-2, rtol=0
+    )
+
+
+@pytest.mark.parametrize("augment", [False, True])
+def test_boxes_follow_their_objects_through_flips_and_crops(augment):
+    shapes_dataset("data", train=1)
+    (example,) = load_dataset(Path("data"), "train", (), print).examples
+    for seed in range(20):
+        view = make_view(example, Preprocessing(short_side=192), augment, seed)
+        for (left, top, right, bottom), label in zip(
+            view.boxes.round().long().tolist(), view.labels.tolist(), strict=True
+        ):
+            red, _, blue = view.pixels.int().unbind(2)
+            coloured = (red - blue if label == 2 else blue - red) > 70
+            assert coloured[top:bottom, left:right].float().mean() > 0.9
+            assert coloured[top:bottom, left:right].sum() > 0.9 * coloured.sum()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_targets_follow_the_papers_rules(seed):
+    torch.manual_seed(seed)
+    boxes = torch.rand(600, 4) * 60 + torch.tensor([0, 0, 65, 65])
+    truths, labels = boxes[:3] + 1, torch.tensor([1, 2, 3])
+    overlaps = np.array(
+        [[slow.iou(box, truth) for truth in truths.tolist()] for box in boxes.tolist()]
+    )
+    for chosen, (high, low), classes in (
+        (targets.anchor_targets(boxes, truths, NO_BOXES), (0.7, 0.3), [1, 1, 1]),
+        (
+            targets.region_targets(boxes, truths, labels, NO_BOXES, torch.ones(600)),
+            (0.5, 0.5),
+            [1, 2, 3],
+        ),
+    ):
+        assert 0 < len(chosen.deltas) < len(chosen.rows)
+        for place, (row, label) in enumerate(
+            zip(chosen.rows.tolist(), chosen.labels.tolist(), strict=True)
+        ):
+            nearest = overlaps[row].argmax()
+            if label:
+                assert overlaps[row].max() >= high and label == classes[nearest]
+                assert slow.decode(
+                    boxes[row].tolist(), chosen.deltas[place].tolist()
+                ) == pytest.approx(truths[nearest].tolist(), abs=1e-3)
+            else:
+                assert overlaps[row].max() < low
+
+
+GRADIENTS = """
+import os, sys, torch
+from pathlib import Path
+from roicli.model.storage import load_weights
+from roicli.reading.datasets.load import load_dataset
+from roicli.training.processes import joined
+from roicli.training.start import adapt
+from roicli.training.trainer import Recipe, Trainer
+dataset = load_dataset(Path("data"), "train", (), print)
+with joined(torch.device("cpu")) as device:
+    recipe = Recipe(1, batch_size=4, tune_from="conv5_1", precision="fp32")
+    trainer = Trainer(adapt(load_weights(Path(sys.argv[1])), dataset, 0), dataset, recipe, device)
+    trainer.backpropagate(0, trainer.views(0))
+    torch.save([p.grad for p in trainer.network.parameters()], f"gradients{os.environ.get('RANK', '')}")
+"""
+TORCHRUN = (
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--standalone",
+    "--local-addr",
+    "127.0.0.1",
+    "--nproc-per-node",
+    "2",
+)
+
+
+def test_two_processes_give_one_processs_gradients(train, tiny, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["", str(tiny)])
+    exec(GRADIENTS, {})
+    subprocess.run(
+        [*TORCHRUN, write("gradients.py", GRADIENTS), tiny], check=True, capture_output=True
+    )
+    torch.testing.assert_close(
+        torch.load("gradients1"), torch.load("gradients"), atol=1e-5, rtol=1e-3
+    )
+
+
+def test_torchrun_trains_and_only_the_first_process_writes(train, tiny):
+    arguments = (
+        "train",
+        "data",
+        "-o",
+        "w",
+        "--weights",
+        tiny,
+        "--epochs",
+        "2",
+        "--val-split",
+        "val",
+        "--device",
+        "cpu",
+    )
+    ran = subprocess.run(
+        [*TORCHRUN, "-m", "roicli", *arguments], check=True, capture_output=True, text=True
+    )
+    assert ran.stderr.count("wrote w") == ran.stderr.count("epoch 2/2") == 1
+    assert load_weights(Path("w")).spec.classes[1:] == ("blue", "red")
