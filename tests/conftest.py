@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import sys
 from dataclasses import dataclass
 
@@ -9,6 +10,8 @@ from tiny import photo, tiny_weights
 
 from roicli.cli.main import run
 from roicli.model.storage import save_weights
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime reads it on import
 
 DEVICES = [
     "cpu",

@@ -125,7 +125,6 @@ def run_onnx(cli, weights, pool, image, boxes):
     onnx.checker.check_model("m.onnx", full_check=True)
     detector = Detector(weights, pool=pool, precision="fp32", device="cpu", size=211)
     scaled = scale_photo(detector.read(image), detector.preprocessing)
-    onnxruntime.disable_telemetry_events()
     session = onnxruntime.InferenceSession("m.onnx")
     notes = {
         name: json.loads(text) for name, text in session.get_modelmeta().custom_metadata_map.items()

@@ -111,8 +111,9 @@ import torch
 from roicli.model.hardware import int8_weight_limit
 from roicli.model.int8 import Grid, Int8Layer
 from roicli.model.weights import Factor
-layer = Int8Layer((Factor(torch.ones(16, 64, 3, 3), torch.zeros(16)),), Grid(1.0, 0), [1.0], True, int8_weight_limit())
-maps = torch.full((1, 64, 8, 8), 255, dtype=torch.uint8).contiguous(memory_format=torch.channels_last)
+factors = (Factor(torch.ones(16, 64, 3, 3), torch.zeros(16)),)
+layer = Int8Layer(factors, Grid(1.0, 0), [1.0], True, int8_weight_limit())
+maps = torch.full((1, 8, 8, 64), 255, dtype=torch.uint8).permute(0, 3, 1, 2)
 print(round(float(layer(maps)[0, 0, 4, 4])))
 """
     ran = subprocess.run(

@@ -51,6 +51,8 @@ def test_training_learns_to_find_shapes(cli, train, device):
         "w",
         "--weights",
         "start",
+        "--size",
+        288,
         "--epochs",
         20,
         "--rate",
@@ -305,7 +307,8 @@ with joined(torch.device("cpu")) as device:
     recipe = Recipe(1, batch_size=4, tune_from="conv5_1", precision="fp32")
     trainer = Trainer(adapt(load_weights(Path(sys.argv[1])), dataset, 0), dataset, recipe, device)
     trainer.backpropagate(0, trainer.views(0))
-    torch.save([p.grad for p in trainer.network.parameters()], f"gradients{os.environ.get('RANK', '')}")
+    gradients = [parameter.grad for parameter in trainer.network.parameters()]
+    torch.save(gradients, f"gradients{os.environ.get('RANK', '')}")
 """
 TORCHRUN = (
     sys.executable,

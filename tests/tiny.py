@@ -77,7 +77,8 @@ def voc_xml(objects, width=120, height=90):
         f"<ymin>{y1}</ymin><xmax>{x2}</xmax><ymax>{y2}</ymax></bndbox></object>"
         for name, x1, y1, x2, y2, *hard in objects
     )
-    return f"<annotation><size><width>{width}</width><height>{height}</height></size>{items}</annotation>"
+    size = f"<size><width>{width}</width><height>{height}</height></size>"
+    return f"<annotation>{size}{items}</annotation>"
 
 
 def shapes_dataset(root, train=12, val=4):

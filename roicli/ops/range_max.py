@@ -40,8 +40,7 @@ class RangeMax:
             best = _Gather.apply(self._map.reshape(-1, channels), cells)
         best = best.view(*table.shape, channels)
         empty = (rows.stop <= rows.start)[:, :, None] | (columns.stop <= columns.start)[:, None, :]
-        best[empty] = 0
-        return best
+        return best.masked_fill(empty[..., None], 0) if empty.any() else best
 
     def _grow(self, row_levels: int, column_levels: int) -> None:
         built_rows, built_columns = self._tables.shape[:2]
