@@ -200,6 +200,8 @@ def test_no_file_runs_code():
         ("dog 10 10 50 50", "image or a label"),
         ("0.9 10 20 50 60", "score seems to come before"),
         ("10\t10\t1,250\t50", "thousands"),
+        ("a.jpg,about 10,20,110,220,dog\nb.jpg,1,2,30,40,cat", "line 1"),
+        ("id,x1,y1,x2,y2\n1,1,2,30,40\nTotal,1,2,30,40", "total"),
         ("some words", "no boxes"),
         ("10,10,50,50".encode("utf-16"), "UTF-8"),
         ("[[10, 10, 50, 50], [1, 2]]", "row 1"),

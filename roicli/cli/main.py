@@ -1,6 +1,7 @@
 """The `roicli` command: its subcommands, and how a process starts and ends."""
 
 import gc
+import io
 import os
 import signal
 import sys
@@ -84,6 +85,8 @@ def main() -> None:
     reuse_freed_memory()
     gc.set_threshold(200_000)  # importing torch makes many objects and no garbage
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     code = run(sys.argv[1:])
     try:
         sys.stdout.flush()

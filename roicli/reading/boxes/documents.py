@@ -1,5 +1,6 @@
 """Lists and mappings of boxes, as JSON, .npz and pickle files hold them."""
 
+import io
 import json
 from collections import defaultdict
 from dataclasses import replace
@@ -36,7 +37,7 @@ def parse_json(text: str, origin: str, box_format: str | None) -> BoxFile:
                 f"{origin}: line {error.lineno} is not valid JSON: {error.msg}"
             ) from None
     documents = []
-    for number, line in enumerate(text.split("\n"), start=1):
+    for number, line in enumerate(io.StringIO(text, newline=None), start=1):
         try:
             documents += [json.loads(line)] if line.strip() else []
         except json.JSONDecodeError as error:

@@ -46,6 +46,10 @@ def parse_table(text: str, origin: str, box_format: str | None) -> BoxFile:
         raise InputError(f"{origin}: {error}") from None
     if separator not in (";", ","):
         _refuse_thousands(rows, origin)
+    if rows and plain_name(rows[-1][1][0]) in ("total", "totals", "sum", "average", "mean"):
+        raise InputError(
+            f"{origin}: line {rows[-1][0]} looks like a spreadsheet's total; delete it"
+        )
     for index, (line, cells) in enumerate(rows):
         if find_layout(names := [plain_name(cell) for cell in cells]):
             names = names[separator == " " and cells[0] == "#" :]  # as numpy.savetxt writes it
@@ -54,7 +58,11 @@ def parse_table(text: str, origin: str, box_format: str | None) -> BoxFile:
         if numbers >= 4 and not cells[0].startswith("#"):
             _refuse_unknown_header(rows[:index], len(cells), origin, box_format)
             return _without_header(_uncommented(rows[index:]), origin, box_format)
-        if numbers >= 2 and 2 * numbers > len(cells):
+        if (
+            not cells[0].startswith("#")
+            and numbers >= 2
+            and (2 * numbers > len(cells) or (len(cells) >= 5 and is_image_name(cells[0])))
+        ):
             raise InputError(f"{origin}: line {line} is not a box of four numbers: {_shown(cells)}")
     if _uncommented(rows):
         raise InputError(f"{origin}: no boxes found; expected lines such as 10,20,110,220")
@@ -130,7 +138,8 @@ def _text(cell: str) -> str:
 
 
 def _label(cell: str) -> int | str:
-    return int(cell) if re.fullmatch(r"0|[1-9][0-9]{0,17}", cell) else _text(cell)
+    whole = re.fullmatch(r"(0|[1-9][0-9]{0,17})(\.0)?", cell)  # pandas writes 1.0 beside gaps
+    return int(whole[1]) if whole else _text(cell)
 
 
 def _with_header(names: list[str], rows: list[Row], origin: str, box_format: str | None) -> BoxFile:
