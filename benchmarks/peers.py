@@ -99,18 +99,52 @@ def plain_cuda(folder: Path) -> Figures:
 
 
 def _onnx_file(folder: Path) -> str:
-    path = folder / "classic.onnx"
-    if not path.exists():
-        example = _inputs(folder)
-        torch.onnx.export(
-            Classic(),
-            tuple(map(torch.from_numpy, example.values())),
-            path,
-            input_names=list(example),
-            opset_version=18,
-            verbose=False,
+    """Written node by node, because torch's exporter cannot translate `roi_pool`."""
+    import onnx
+    from onnx import helper
+
+    model, nodes = Classic(), []
+
+    def add(operator: str, *inputs: str, **attributes: Any) -> str:
+        nodes.append(
+            helper.make_node(operator, inputs, [name := f"n{len(nodes)}"], name, **attributes)
         )
-    return str(path)
+        return name
+
+    def through(values: str, *names: str) -> str:
+        for name in names:
+            layer, parameters = model.get_submodule(name), (f"{name}.weight", f"{name}.bias")
+            if isinstance(layer, nn.Conv2d):
+                values = add("Conv", values, *parameters, pads=[1] * 4, kernel_shape=[3, 3])
+            elif isinstance(layer, nn.Linear):
+                values = add("Gemm", values, *parameters, transB=1)
+            elif isinstance(layer, nn.MaxPool2d):
+                values = add("MaxPool", values, kernel_shape=[2, 2], strides=[2, 2])
+            else:
+                values = add("Relu", values)
+        return values
+
+    def declared(shapes: dict[str, tuple[int, ...]]) -> list[Any]:
+        return [
+            helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
+            for name, shape in shapes.items()
+        ]
+
+    maps = through("image", *(f"extractor.{index}" for index in range(len(model.extractor))))
+    pooled = add("MaxRoiPool", maps, "rois", pooled_shape=[7, 7], spatial_scale=1 / 16)
+    fc7 = through(add("Flatten", pooled), *(f"classifier.{index}" for index in range(4)))
+    outputs = {add("Softmax", through(fc7, "score")): (300, 21), through(fc7, "cls_loc"): (300, 84)}
+    inputs = {name: array.shape for name, array in _inputs(folder).items()}
+    tensors = [
+        onnx.numpy_helper.from_array(value.numpy(), key)
+        for key, value in model.state_dict().items()
+    ]
+    graph = helper.make_graph(nodes, "classic", declared(inputs), declared(outputs), tensors)
+    onnx.save(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8),
+        folder / "classic.onnx",
+    )
+    return str(folder / "classic.onnx")
 
 
 def _best_of_both(start: Callable[[bool], Callable[[], object]]) -> float:

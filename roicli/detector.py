@@ -71,6 +71,8 @@ class Detector:
         self.classes = spec.classes
         self.device = choose_device(device)
         self.precision = choose_precision(precision, self.device, weights)
+        if self.device.type == "cuda" and self.precision == "fp32":
+            torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]  # not TF32
         self.pool = pool or spec.pooling.mode
         self.preprocessing = at_size(spec.preprocessing, size)
         self.tile = tile
@@ -151,4 +153,6 @@ def _class_ids(wanted: Sequence[str] | None, spec: Spec) -> tuple[int, ...]:
         if not (index := ids.get(name) or folded.get(name.strip().casefold())):
             raise UsageError(f"--classes: these weights know no {name!r}, only {', '.join(ids)}")
         chosen.add(index)
+    if not chosen:
+        raise UsageError("--classes names no class")
     return tuple(sorted(chosen))

@@ -124,12 +124,32 @@ def test_json_lines():
         ("yolo", "3 0.275 0.55 0.45 0.8"),
         ("yolo", "0.275 0.55 0.45 0.8"),
         ("xyxy-norm", "XMin,XMax,YMin,YMax\n0.05,0.5,0.15,0.95"),
+        ("cxcywh", "x,y,w,h\n110,110,180,160"),
+        ("yolo", "class,x,y,w,h\n0,0.275,0.55,0.45,0.8"),
+        ("xyxy", '[{"category_id": 1, "bbox": [20, 30, 200, 190]}]'),
         ("xywh-norm", "0.05 0.15 0.45 0.8"),
         ("yxyx-norm", "0.15 0.05 0.95 0.5"),
     ],
 )
 def test_box_formats(box_format, text):
     assert boxes_of("b.txt", text, box_format) == BOXES[:1]
+
+
+def test_names_that_contradict_the_format_are_refused():
+    with pytest.raises(InputError, match="not --box-format xywh"):
+        boxes_of("b.csv", "x1,y1,x2,y2\n1,2,30,40", "xywh")
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["photo_url,frame,x1,y1,x2,y2\na.jpg,1,1,2,30,40\nb.jpg,2,,,,", "b.jpg\na.jpg,1,2,30,40"],
+)
+def test_a_table_lists_each_image_apart(text):
+    entries = read_box_file(write("b.csv", text)).by_image
+    assert {name: len(rows.in_pixels(99, 99)) for name, rows in entries.items()} == {
+        "a.jpg": 1,
+        "b.jpg": 0,
+    }
 
 
 def test_array_files():
@@ -202,6 +222,11 @@ def test_no_file_runs_code():
         ("10\t10\t1,250\t50", "thousands"),
         ("a.jpg,about 10,20,110,220,dog\nb.jpg,1,2,30,40,cat", "line 1"),
         ("id,x1,y1,x2,y2\n1,1,2,30,40\nTotal,1,2,30,40", "total"),
+        ("a.jpg,0.1,0.1,0.5,0.5,cat", "0-1"),
+        ("10,,,\n10,10,50,50", "line 1"),
+        ("10,20,NA,NA\n10,10,50,50", "line 1"),
+        ("0,1,2,3\n10,10,50,50", "columns' numbers"),
+        ("0.9 10 20 50 60\n1.0 10 20 50 60", "score seems"),
         ("some words", "no boxes"),
         ("10,10,50,50".encode("utf-16"), "UTF-8"),
         ("[[10, 10, 50, 50], [1, 2]]", "row 1"),

@@ -109,6 +109,13 @@ def test_numbered_detections_follow_the_datasets_own_ids(cli, layouts):
     )
 
 
+def test_a_class_index_is_not_taken_for_a_name(cli):
+    photo("d/images/a.jpg"), write("d/labels/a.txt", "0 .2 .2 .2 .2\n1 .7 .7 .2 .2")
+    write("d/data.yaml", "val: images\nnames: ['1', '2']")
+    write("found/a.txt", "0 .2 .2 .2 .2 .9\n1 .7 .7 .2 .2 .9"), write("found/classes.txt", "1\n2\n")
+    assert cli("eval", "d", "--detections", "found", "--format", "json").record["map50"] == 1
+
+
 def test_labels_as_they_come():
     photo("d/a.jpg"), photo("d/b.JPG")
     (

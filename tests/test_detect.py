@@ -183,6 +183,18 @@ def test_a_name_that_fits_two_images_is_given_to_neither(detect, photos):
     assert "could mean" in found["d/a/x.jpg"] and "could mean" in found["d/b/x.jpg"]
 
 
+def test_an_entry_for_an_existing_photo_is_not_lent_to_its_namesake(detect, photos):
+    write("d/a/p.json", json.dumps({"x.jpg": [ONE], "x.png": [[1, 2, 3]]}))
+    assert "no entry" in detect("d/b", "-p", "d/a/p.json").record["error"]
+    good, bad = proposals_by_image(detect("d/a", "-p", "d/a/p.json", "--raw")).values()
+    assert good == [ONE] and "rows of 4" in bad
+
+
+def test_raw_output_with_no_detections_reads_back(detect):
+    detect(photo("x.jpg"), "--raw", "--threshold", 1, "-o", "o.jsonl")
+    assert detect("x.jpg", "-p", "o.jsonl").record["detections"] == []
+
+
 def test_coco_results_match_by_number_and_may_omit_images(detect):
     photo("d/000004.jpg"), photo("d/000005.jpg")
     write(
@@ -216,6 +228,8 @@ def test_rois_of_several_images_go_by_position(detect, photos):
         (["d", "--draw", "one.csv"], "not a writable directory"),
         (["d", "--format", "voc"], "-o"),
         (["d", "--shard", "4/4"], "0 to N-1"),
+        (["d", "--device", "cpu:"], "--device"),
+        (["d", "--classes", ","], "no class"),
         (["empty"], "no images"),
     ],
 )

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pillow_heif
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 from tiny import photo, picture, write
 
 from roicli import Detector, InputError
@@ -34,6 +34,16 @@ def test_exif_rotation_is_applied(name):
     assert np.abs(pixels(path) - np.rot90(picture(80, 40), -1).astype(int)).mean() < 12
 
 
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_turns_as_pillow_does_whatever_the_other_tags(orientation):
+    exif = Image.Exif()
+    exif[0x0112], exif[0x010F] = orientation, "Camera co"
+    plain = photo("x.jpg", exif=exif).read_bytes()
+    odd = plain.replace(b"\x01\x0f\x00\x02\x00\x00\x00\x0a", b"\x01\x0f\x00\x05\x00\x00\x00\x01")
+    assert odd != plain  # the maker's name is now said to be a fraction
+    assert np.array_equal(pixels(odd), ImageOps.exif_transpose(Image.open("x.jpg")))
+
+
 def test_record_drawing_and_crops_agree_on_a_turned_photo(detect):
     record = detect(
         photo("x.jpg", 80, 40, exif=turned()), "--draw", "drawn", "--crops", "crops"
@@ -41,7 +51,9 @@ def test_record_drawing_and_crops_agree_on_a_turned_photo(detect):
     assert (record["width"], record["height"]) == (40, 80) == image_size(Path("drawn/x.jpg"))
     left, top, right, bottom = record["detections"][0]["box"]
     expected = pixels("x.jpg")[int(top) : int(np.ceil(bottom)), int(left) : int(np.ceil(right))]
-    assert np.abs(pixels(next(Path("crops").glob("x_0_*"))) - expected.astype(int)).mean() < 12
+    assert (
+        np.abs(pixels(next(Path("crops").glob("x_crops/0_*"))) - expected.astype(int)).mean() < 12
+    )
 
 
 @pytest.mark.parametrize("name", ["x.png", "x.tif", "x.pgm"])

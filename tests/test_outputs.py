@@ -126,6 +126,27 @@ def test_drawing_among_the_photos_harms_nothing(detect, photos, place):
     assert before == {name: Path(name).read_bytes() for name in photos}
 
 
+def test_pictures_beside_named_files_are_no_inputs_and_old_crops_go(detect):
+    photo("d/x.bmp")
+    for threshold in (0.2, 1):
+        assert (
+            len(
+                detect(
+                    *sorted(Path("d").glob("*.*")),
+                    "--draw",
+                    "d",
+                    "--crops",
+                    "d",
+                    "--threshold",
+                    threshold,
+                ).records
+            )
+            == 1
+        )
+        assert len(detect("d").records) == 1
+    assert files_under("d") == ["x.bmp", "x.roicli.png"]
+
+
 def test_a_strangers_picture_is_not_overwritten(detect):
     before = photo("out/x.jpg", seed=5).read_bytes()
     detect(photo("x.jpg"), "--draw", "out")
@@ -142,11 +163,13 @@ def test_no_output_replaces_what_the_run_reads(detect, tiny):
         write("x.proposals.json", "[[1,1,50,50]]"),
         write("p/x.txt", "1 1 50 50"),
     )
+    write("broken/x.json", "[[1,1,50,50],]")
     os.symlink("b.json", "link.json")
     before = {name: Path(name).read_bytes() for name in (*files_under("."), tiny)}
     for arguments in (
         ["-p", "b.json", "-o", "link.json"],
         ["-o", "x.proposals.json"],
+        ["-p", "broken", "-o", "broken/x.json"],
         ["-o", "x.jpg"],
         ["-o", tiny],
         ["-p", "p", "--format", "yolo", "-o", "p"],

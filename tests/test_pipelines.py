@@ -32,9 +32,9 @@ def start(tiny, *arguments, **more):
 def contents(output):
     paths = [Path(output)] if Path(output).is_file() else Path(output).rglob("*")
     return {
-        path.name.removeprefix(output): path.read_bytes()
+        path.relative_to(output): path.read_bytes()
         for path in paths
-        if path.is_file() and path.name[0] != "."
+        if path.is_file() and "/." not in str(path)
     }
 
 
@@ -149,6 +149,27 @@ def test_resume_refuses_other_weights_and_unknown_files(cli, detect, photos):
     assert "weights was" in cli("detect", "d", "-o", "o.jsonl", "--resume").err
     assert detect("d", "-o", write("mine.jsonl", "notes\n"), "--resume").code == 2
     assert Path("mine.jsonl").read_text() == "notes\n"
+
+
+def test_resume_knows_an_image_by_any_path_and_makes_missing_drawings(detect, photos):
+    detect("d", "-o", "o.jsonl")
+    assert (
+        "4 done before"
+        in detect(Path("d").absolute(), "-o", "o.jsonl", "--resume", "--draw", "drawn").err
+    )
+    assert (
+        len(Path("o.jsonl").read_text().splitlines()) == len(list(Path("drawn").rglob("*.*"))) == 4
+    )
+    detect(photos[0], "-o", "o.csv")
+    assert detect(photos[1], "-o", "o.csv", "--resume").code == 2
+
+
+def test_interrupted_features_leave_the_earlier_ones(cli, tiny, photos, disk_fills_up):
+    cli("features", "d", "-o", "f", "--weights", tiny)
+    earlier = Path("f/a/x.npz").read_bytes()
+    disk_fills_up()
+    assert cli("features", "d", "-o", "f", "--weights", tiny, "--layer", "pool5").code == 1
+    assert Path("f/a/x.npz").read_bytes() == earlier
 
 
 def test_a_run_in_which_nothing_works_keeps_the_earlier_output(detect):

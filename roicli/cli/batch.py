@@ -73,7 +73,7 @@ class Batch:
     ) -> int:
         """Returns the exit code."""
         path, journal = destination.path, None
-        if path and (path.is_file() or path.is_dir() or not path.exists()):
+        if path and not _is_stream(path):
             check_output_file(path)
             self.protected.watch(path)
             journal = Journal(
@@ -94,7 +94,7 @@ class Batch:
                 raise
         say(run.tally.summary(task.noun))
         if journal and journal.earlier_failures:
-            say(f"{journal.earlier_failures:,} of those done before had failed")
+            say(f"{journal.earlier_failures:,} had failed before; only a new run tries them again")
         return int(bool(run.tally.failed or (journal and journal.earlier_failures)))
 
     @contextmanager
@@ -120,6 +120,8 @@ class Batch:
             "proposals": proposals
             and (_file_digest(proposals) if proposals.is_file() else proposals.resolve()),
             "box format": self._sources.box_format,
+            # A finished file in another format is made again, which must not lose images.
+            "sources": destination.render and self._sources.digest,
             "every": self._sources.every,
             "shard": shard,
             "precision": detector.precision
@@ -141,6 +143,11 @@ def warn_if_untrained_mode(spec: Spec, mode: str) -> None:
             f"these weights were trained for --pool {', '.join(trained)}; {mode} will be less "
             "accurate"
         )
+
+
+def _is_stream(path: Path) -> bool:
+    special = path.exists() and not path.is_file() and not path.is_dir()
+    return special or str(path).startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/"))
 
 
 def _file_digest(path: Path) -> str:
@@ -165,7 +172,7 @@ def _to_stream(run: Run, destination: Destination) -> None:
     if destination.render:
         pieces = destination.render(pieces)
     if destination.path:  # a device or a named pipe
-        with destination.path.open("wb", buffering=0) as stream:
+        with destination.path.open("ab", buffering=0) as stream:
             stream.writelines(pieces)
     elif sys.stdout.isatty():  # as text, which the progress bar keeps above itself
         for piece in pieces:

@@ -71,7 +71,8 @@ def detect(
 
     Example: roicli detect photos/ --draw drawn/ -o found.jsonl
     """
-    name = _format_name(output_format, output, raw)
+    output = None if output == Path("-") else output
+    name = _format_name(output_format or ("coco" if coco_ids else None), output, raw)
     share = o.parse_shard(shard)
     sources = o.open_sources(source, output, resume, proposals, box_format, every)
     per_image = name in ("voc", "yolo")
@@ -100,9 +101,7 @@ def detect(
     )
     if per_image and output:
         labels = OutputTree(output, batch.protected, taken=["classes.txt"])
-        files = SideFiles(
-            labels, LABEL_SUFFIXES[name], drawings, cut_outs, staging=f".staged-{share[0]}"
-        )
+        files = SideFiles(labels, LABEL_SUFFIXES[name], drawings, cut_outs, share[0])
         if name == "yolo":
             files.common[PurePath("classes.txt")] = "".join(
                 f"{label}\n" for label in batch.detector.classes[1:]
@@ -139,6 +138,7 @@ def propose(
 
     Example: roicli propose photos/ | roicli detect -
     """
+    output = None if output == Path("-") else output
     name = _format_name(output_format, output, raw=False) if output or output_format else "jsonl"
     if name == "csv":
         raise UsageError(f"{output}: propose writes .jsonl or .json")

@@ -7,6 +7,7 @@ import typer
 
 from roicli.choices import FeatureLayer
 from roicli.cli import options as o
+from roicli.errors import UsageError
 
 
 def features(
@@ -51,6 +52,8 @@ def features(
     Example: roicli features photos/ -p boxes.csv -o features/
     """
     tsv = output_format == "tsv" or (not output_format and output.suffix.lower() == ".tsv")
+    if not tsv and output.suffix.lower() == ".npz":
+        raise UsageError(f"-o {output}: give a directory, which gets an .npz for each image")
     share = o.parse_shard(shard)
     sources = o.open_sources(source, output, resume, proposals, box_format, every)
 
@@ -69,7 +72,7 @@ def features(
     if tsv:
         files, destination = SideFiles(), Destination(output, "tsv", bottom_up_tsv)
     else:
-        files = SideFiles(OutputTree(output, batch.protected), ".npz")
+        files = SideFiles(OutputTree(output, batch.protected), ".npz", shard=share[0])
         destination = Destination(results_directory(output, sources, share), "npz")
     raise typer.Exit(
         batch.run(FeaturesTask(layer, of_detections, tsv), destination, files, resume, share, jobs)

@@ -25,7 +25,7 @@ def train(
         int | None, o.option(help="Default: 6 to 40, by the dataset's size.", min=1)
     ] = None,
     seed: Annotated[
-        int, o.option(help="The same seed gives the same weights.", min=0, max=2**32)
+        int, o.option(help="On a CPU, the same seed gives the same weights.", min=0, max=2**32)
     ] = 0,
     resume: o.Resume = False,
     weights: Annotated[
@@ -77,6 +77,8 @@ def train(
             f"--tune-from {tune_from}: expected none, or a layer from conv1_1 to conv5_3"
         )
     o.check_output_file(output)
+    if backbone and not weights:
+        warn("the shipped weights have their own backbone; see --weights imagenet")
 
     from roicli.model.hardware import choose_device
     from roicli.model.storage import shipped_weights
@@ -115,6 +117,7 @@ def train(
             precision,
         )
         settings = asdict(recipe) | {
+            "start": weights and weights.name,
             "head": head, "pool": pool, "size": size, "images": len(dataset.examples),
             "data": plan.dataset_digest(dataset),
             "val_data": validation and plan.dataset_digest(validation),

@@ -1,6 +1,7 @@
 """Which device and precision suit this machine. Nothing is timed or probed."""
 
 import os
+import re
 
 import torch
 
@@ -18,7 +19,7 @@ def choose_device(name: str = "auto") -> torch.device:
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     kind, _, index = name.lower().partition(":")
-    if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", name.lower()):
         raise UsageError(f"--device {name}: expected auto, cpu, cuda or cuda:N")
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         raise UsageError(f"--device {name}: this PyTorch sees {torch.cuda.device_count()} GPUs")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from roicli.errors import InputError
 from roicli.extras import require
@@ -19,7 +19,17 @@ MAX_PIXELS = 160_000_000  # under the count at which Pillow itself refuses
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1")
 _DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error)
+_TURNS: dict[object, Image.Transpose] = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
+warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")  # odd EXIF
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray[Any, Any]
@@ -113,7 +123,9 @@ def _decode(image: Image.Image, enough_side: int | None) -> Photo:
     if enough_side:
         image.draft(None, (enough_side, enough_side))
     image.load()
-    ImageOps.exif_transpose(image, in_place=True)
+    # Not ImageOps.exif_transpose: it rewrites every tag, and fails on a camera's odd ones.
+    if (turn := _TURNS.get(image.getexif().get(ExifTags.Base.Orientation))) is not None:
+        image = image.transpose(turn)
     return Photo(_to_rgb(image), width, height)
 
 

@@ -19,6 +19,10 @@ def is_video_name(name: str) -> bool:
     return name.lower().endswith(VIDEO_SUFFIXES)
 
 
+def is_marked(name: str) -> bool:
+    return PurePath(name).stem.endswith(OUTPUT_MARK)
+
+
 def image_id(name: str) -> int | str:
     """COCO's id for an image: the number that it is named by, else its stem."""
     path = PurePath(name)

@@ -36,6 +36,8 @@ class BoxSource:
         self._file: BoxFile | None = None
         self._asked = 0
         self.matched = 0
+        self.last_file: Path | None = None  # the one that `rows_for` opened, even in vain
+        self._streamed = listed is None
         if path and not path.is_dir():
             try:
                 self._file = read_box_file(path, box_format)
@@ -57,6 +59,7 @@ class BoxSource:
     def rows_for(self, image: Path | None, relative: PurePath) -> BoxRows | None:
         """None leaves the image to the RPN. Call once for each image, in the run's order."""
         self._asked += 1
+        self.last_file = None
         if self._file:
             return self._from_collection(self._file, image, relative)
         if image is None:
@@ -68,6 +71,9 @@ class BoxSource:
         if self._path is None:
             found = _only_file(image.parent, (f"{image.name}.proposals", f"{image.stem}.proposals"))
         else:
+            top, *below = relative.parts
+            if self._streamed and below and not (self._path / top).exists():
+                relative = PurePath(*below)  # `find photos/` puts the source's name in front
             name, stem = relative.name, relative.stem
             stems = (name, f"{name}.proposals", stem, f"{stem}.proposals", f"{stem}_boxes")
             found = _only_file(self._path / relative.parent, stems)
@@ -128,6 +134,7 @@ class BoxSource:
         raise NoEntryError(f"{origin} has no entry for this image")
 
     def _from_own_file(self, path: Path, image: Path, relative: PurePath) -> BoxRows:
+        self.last_file = path
         file = read_box_file(path, self._box_format)
         entries = [file.single] if file.single else file.in_order or list(file.by_image.values())
         if len(entries) <= 1:

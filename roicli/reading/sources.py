@@ -1,5 +1,6 @@
 """Turns SOURCE arguments into one stream of inputs, each with its boxes."""
 
+import hashlib
 import json
 import os
 import re
@@ -12,7 +13,7 @@ from roicli.errors import InputError, UsageError
 from roicli.reading.boxes.documents import record_rows
 from roicli.reading.boxes.named import plain_keys
 from roicli.reading.boxes.rows import BoxFile, BoxRows
-from roicli.reading.names import OUTPUT_MARK, is_image_name, is_video_name
+from roicli.reading.names import is_image_name, is_marked, is_video_name
 from roicli.reading.proposals import BoxSource
 from roicli.reading.video import Frame, FrameFinder, read_frames
 
@@ -35,6 +36,7 @@ class Input:
     data: bytes | None = None
     frame: Frame | None = None
     rows: BoxRows | None = None
+    box_file: Path | None = None
     error: str | None = None
     position: int = 0  # of its file in the run
 
@@ -56,7 +58,7 @@ def images_under(directory: Path) -> Iterator[Path]:
                 continue
             if entry.is_dir():
                 yield from walk(folder / entry.name, ancestors | {real})
-            elif is_image_name(entry.name) and not PurePath(entry.name).stem.endswith(OUTPUT_MARK):
+            elif is_image_name(entry.name) and not is_marked(entry.name):
                 yield folder / entry.name
 
     return walk(directory, frozenset())
@@ -87,10 +89,14 @@ class Sources:
         )
         self._frames = FrameFinder()
         paths = [] if self.streamed else [Path(argument) for argument in arguments]
+        paths = [path for path in paths if not is_marked(path.name)] or paths  # *.jpg takes them in
         self.directories = [path for path in paths if os.path.isdir(path)]
         self.listed = _list(paths, set(self.directories))
         if not self.listed and not self.streamed:
             raise UsageError(f"no images in {', '.join(arguments)}")
+        self.digest = hashlib.sha256(
+            repr(sorted(map(os.path.abspath, arguments))).encode()
+        ).hexdigest()[:16]
         self._names = {Path(argument): argument for argument in arguments}
         self._boxes = (
             BoxSource(proposals, box_format, None if self.streamed else self.listed)
@@ -131,12 +137,17 @@ class Sources:
     def _with_boxes(self, item: Input) -> Input:
         if self._boxes is None:
             return replace(item, rows=None)
+        if item.rows and self.proposals and not item.rows.failed:
+            return replace(
+                item, error=f"it has boxes both on standard input and in {self.proposals}; give one"
+            )
         if item.rows or item.error:
             return item
         try:
-            return replace(item, rows=self._boxes.rows_for(item.path, item.relative))
+            item = replace(item, rows=self._boxes.rows_for(item.path, item.relative))
         except InputError as error:
-            return replace(item, error=str(error))
+            item = replace(item, error=str(error))
+        return replace(item, box_file=self._boxes.last_file)
 
     def _each_frame(self, video: Input) -> Iterator[Input]:
         assert video.path is not None
@@ -182,7 +193,7 @@ class Sources:
             return Input(place, PurePath("stdin"), error=f'{place} needs an "image" with a path')
         item = _streamed(name)
         try:
-            if isinstance(number := record.get("frame"), int):
+            if isinstance(number := record.get("frame"), int) and is_video_name(name):
                 item = replace(item, frame=self._frames.find(Path(name), number))
             return replace(item, rows=record_rows(record, "stdin", self.box_format))
         except InputError as error:

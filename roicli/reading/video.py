@@ -33,7 +33,7 @@ def read_frames(path: Path, every: int = 1) -> Iterator[Frame]:
             if not container.streams.video:
                 raise InputError("the file holds no video")
             video = container.streams.video[0]
-            if video.width * video.height > MAX_PIXELS:
+            if video.codec_context.width * video.codec_context.height > MAX_PIXELS:
                 raise InputError(f"frames are over the limit of {MAX_PIXELS // 10**6} megapixels")
             start, number = None, -1
             for number, frame in enumerate(container.decode(video)):

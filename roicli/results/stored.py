@@ -22,44 +22,36 @@ def stored_detections(
     if class_list.is_file():
         box_format = box_format or "yolo"
     entries = rows_by_example(dataset, path, box_format)
-    missing = [entry for entry in entries if isinstance(entry, InputError)]
+    missing = [entry for entry in entries if isinstance(entry, InputError) or entry.failed]
     if len(missing) == len(entries):
         raise UsageError(
             f"{path} has detections for none of this split's images, such as {dataset.photos[0]}"
         )
     if missing:
         warn(
-            f"{path} has no entry for {len(missing)} of {len(entries)} images; their objects count "
+            f"{path} has no result for {len(missing)} of {len(entries)} images; their objects "
+            "count "
             "as missed"
         )
     numbered = _numbered_classes(dataset, class_list, box_format)
     found = []
     for example, entry in zip(dataset.examples, entries, strict=True):
-        rows = BoxRows(str(path)) if isinstance(entry, InputError) else entry
+        rows = BoxRows(str(path)) if isinstance(entry, InputError) or entry.failed else entry
         try:
             boxes = rows.in_pixels(example.width, example.height)
         except InputError as error:
             raise UsageError(f"{example.path}: {error}") from error
-        extras = rows.extras or [{}] * len(boxes)
-        if (
-            row := next(
-                (row for row, extra in enumerate(extras) if not {"label", "score"} <= set(extra)),
-                None,
-            )
-        ) is not None:
-            raise UsageError(f"{rows.place(row)} needs a label and a score to be a detection")
-        names = [
-            str(label)
-            if str(label := extra["label"]) in dataset.classes
-            else numbered.get(label, str(label))
-            for extra in extras
-        ]
+        names, scores = [], []
+        for row, extra in enumerate(rows.extras or [{}] * len(boxes)):
+            if not {"label", "score"} <= set(extra):
+                raise UsageError(f"{rows.place(row)} needs a label and a score to be a detection")
+            label = extra["label"]
+            # In YOLO and COCO a number is never a name, even if the classes are called 1 and 2.
+            is_name = str(label) in dataset.classes and rows.box_format not in ("yolo", "xywh")
+            names.append(str(label) if is_name else numbered.get(label, str(label)))
+            scores.append(extra["score"])
         found.append(
-            Found(
-                boxes,
-                label_numbers(names, dataset, "the detections"),
-                np.array([extra["score"] for extra in extras], float),
-            )
+            Found(boxes, label_numbers(names, dataset, "the detections"), np.array(scores, float))
         )
     labels = np.concatenate([own.labels for own in found])
     if len(labels) and not labels.any():

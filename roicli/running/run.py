@@ -9,7 +9,7 @@ from roicli.reading.sources import Input, Sources
 from roicli.running.side_files import Names, SideFiles
 from roicli.running.tasks import SMALL_BOXES, Outcome
 from roicli.text import counted
-from roicli.writing.journal import Key
+from roicli.writing.journal import Key, record_key
 from roicli.writing.places import Protected
 from roicli.writing.terminal import progress, say, warn
 
@@ -75,11 +75,11 @@ class Run:
         for item in self._sources.inputs(self._shard):
             if self._protected is not None:
                 self._protected.add(item.path)
-                self._protected.add(item.rows.origin if item.rows else None)
+                self._protected.add(item.box_file)
             names = self._files.reserve(item)
             if item.position % count != index:
                 continue
-            key = (item.name, item.frame.number if item.frame else None)
+            key = record_key(item.name, item.frame.number if item.frame else None)
             is_new = not done[key]
             if not is_new:
                 done[key] -= 1

@@ -14,7 +14,6 @@ from roicli.errors import InputError
 from roicli.model.resizing import zoom_for
 from roicli.model.spec import STRIDE
 from roicli.reading.images import ImageSource, read_image
-from roicli.reading.names import image_id
 from roicli.reading.sources import Input
 from roicli.results.records import Record, detection_record, proposal_record, to_line
 from roicli.results.types import Proposals
@@ -123,7 +122,7 @@ class DetectTask(Task):
             photo, suffix = read_image(_source(item)).pixels, picture_suffix(item.relative.suffix)
             if self.crops:
                 outcome.crops = [
-                    (name, encode_picture(crop, suffix))
+                    (name + suffix, encode_picture(crop, suffix))
                     for name, crop in crop_detections(photo, found)
                 ]
             if self.draw and item.frame:
@@ -150,14 +149,11 @@ class FeaturesTask(Task):
         outcome.count = len(features.boxes)
         record: Record = {"width": scene.width, "height": scene.height, "count": outcome.count}
         if self.tsv:
-            name = (
-                f"{image_id(item.name)}_{item.frame.number}" if item.frame else image_id(item.name)
-            )
             packed = {
                 key: base64.b64encode(getattr(features, key).astype("<f4").tobytes()).decode()
                 for key in ("boxes", "features")
             }
-            return record | {"image_id": name} | packed
+            return record | packed
         stream = io.BytesIO()
         np.savez(stream, **vars(features), **arrays)
         outcome.own_file = stream.getvalue()

@@ -29,7 +29,7 @@ def checkpoint_path(output: Path) -> Path:
 
 
 def best_path(output: Path) -> Path:
-    return output.with_stem(f"{output.stem}.best")
+    return output.with_name(f"{output.name}.best-so-far")
 
 
 def fit(

@@ -27,7 +27,7 @@ def default_epochs(dataset: Dataset) -> int:
 
 
 def source_weights(path: Path | None, backbone: Path | None) -> Weights:
-    if path == IMAGENET or (path is None and backbone):
+    if path == IMAGENET:
         return Weights(Spec(), imagenet_layers(CONVS + FCS, backbone), borrowed=frozenset(CONVS))
     return load_weights(path, backbone)
 

@@ -26,6 +26,13 @@ class CocoIds:
         self._image_ids = file.image_ids
         self._matcher = ImageMatcher(file.image_ids, str(path), path.parent)
 
+        if (
+            annotations
+            and sources.listed
+            and all(self.of_image(str(photo)) == str(photo) for photo, _ in sources.listed)
+        ):
+            raise UsageError(f"{annotations} lists none of these images")
+
         names = detector.classes[1:]
         own = dict(zip(names, detector.spec.category_ids or range(1, len(names) + 1), strict=True))
         theirs = {name.casefold(): number for number, name in file.categories.items()}

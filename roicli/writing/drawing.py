@@ -59,12 +59,12 @@ def draw_label(
 
 
 def crop_detections(photo: Image.Image, found: Detections) -> Iterator[tuple[str, Image.Image]]:
-    """Each cut-out with a name part made of its rank and label."""
+    """Each cut-out with a name made of its rank and label."""
     for rank, (label, (left, top, right, bottom)) in enumerate(
         zip(found.labels, found.boxes.round(2).tolist(), strict=True)
     ):
         window = (math.floor(left), math.floor(top), math.ceil(right), math.ceil(bottom))
-        yield f"_{rank}_" + re.sub(r"\W", "-", label)[:30], photo.crop(window)
+        yield f"{rank}_" + re.sub(r"\W", "-", label)[:30], photo.crop(window)
 
 
 def picture_suffix(source_suffix: str) -> str:

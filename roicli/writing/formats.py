@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from roicli.reading.boxes.text import guard_cell
+from roicli.reading.names import image_id
 from roicli.results.records import to_line
 
 _CSV_HEADER = (
@@ -46,23 +47,33 @@ def _csv_rows(rows: list[dict[str, Any]]) -> bytes:
     return text.getvalue().encode(errors="backslashreplace")
 
 
+class _UniqueIds:
+    """An image whose id another has taken goes by its whole name."""
+
+    def __init__(self, id_of_image: Callable[[str], int | str]) -> None:
+        self._id_of_image = id_of_image
+        self._owners: dict[int | str, str] = {}
+
+    def of(self, name: str) -> int | str:
+        wanted = self._id_of_image(name)
+        return wanted if self._owners.setdefault(wanted, name) == name else name
+
+
 def coco_results(
     lines: Iterable[bytes], id_of_image: Callable[[str], int | str], category_ids: dict[str, int]
 ) -> Iterator[bytes]:
     def entries() -> Iterator[bytes]:
-        owners: dict[int | str, str] = {}
+        ids = _UniqueIds(id_of_image)
         for record in map(json.loads, lines):
             if "error" in record:
                 continue
             name = record["image"]
-            image_id = id_of_image(name)
-            if owners.setdefault(image_id, name) != name:
-                image_id = name
+            number = ids.of(name)
             for found in record["detections"]:
                 left, top, right, bottom = found["box"]
                 yield to_line(
                     {
-                        "image_id": image_id,
+                        "image_id": number,
                         "category_id": category_ids[found["label"]],
                         "bbox": [left, top, round(right - left, 2), round(bottom - top, 2)],
                         "score": found["score"],
@@ -75,11 +86,11 @@ def coco_results(
 
 
 def bottom_up_tsv(lines: Iterable[bytes]) -> Iterator[bytes]:
+    ids = _UniqueIds(image_id)
     for record in map(json.loads, lines):
         if "error" not in record:
-            text = io.StringIO()
-            names = ("image_id", "width", "height", "count", "boxes", "features")
-            csv.writer(text, delimiter="\t", lineterminator="\n").writerow(
-                [record[name] for name in names]
-            )
+            name, text = ids.of(record["image"]), io.StringIO()
+            row = [f"{name}_{record['frame']}" if "frame" in record else name]
+            row += [record[key] for key in ("width", "height", "count", "boxes", "features")]
+            csv.writer(text, delimiter="\t", lineterminator="\n").writerow(row)
             yield text.getvalue().encode(errors="backslashreplace")

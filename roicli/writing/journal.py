@@ -18,6 +18,11 @@ Key = tuple[str, int | None]
 Render = Callable[[Iterable[bytes]], Iterable[bytes]]
 
 
+def record_key(image: str, frame: int | None) -> Key:
+    """The same for any way of writing the image's path."""
+    return os.path.abspath(image), frame
+
+
 class Journal:
     """`render` makes the output from the lines; with None, they are the output."""
 
@@ -116,7 +121,7 @@ class Journal:
                 break
             try:
                 record = json.loads(line)
-                self.done[record["image"], record.get("frame")] += 1
+                self.done[record_key(record["image"], record.get("frame"))] += 1
             except (ValueError, KeyError, TypeError):
                 raise UsageError(
                     f"{self._path}: line {number} is not a record; remove that line"

@@ -85,18 +85,30 @@ class PictureTree(OutputTree):
 
     def __init__(self, root: Path, protected: Protected, sources: Sequence[Path]) -> None:
         super().__init__(root, protected)
-        self._sources = [source.resolve() for source in sources]
+        self._sources = {source.resolve() for source in sources}
 
-    def place(self, name: PurePath) -> Path:
+    def name_for(self, name: PurePath, photo: Path | None) -> PurePath:
         path = self.root / name
-        among_photos = any(path.resolve().is_relative_to(source) for source in self._sources)
-        if not among_photos and self._is_free(path):
-            return path
-        marked = path.with_stem(path.stem + OUTPUT_MARK)
-        self._protected.check(marked)
-        return marked
-
-    def _is_free(self, path: Path) -> bool:
-        return not path.exists() or (
+        among_photos = self._sources & set(path.resolve().parents) or (
+            photo and photo.parent.resolve() == path.parent.resolve()
+        )
+        is_free = not path.exists() or (
             path.is_file() and path not in self._protected and is_own_picture(path)
         )
+        return name if is_free and not among_photos else name.with_stem(name.stem + OUTPUT_MARK)
+
+    def replace_crops(
+        self, folder: PurePath, photo: Path | None, crops: list[tuple[str, bytes]]
+    ) -> None:
+        for old in (self.root / folder).glob("[0-9]*_*"):
+            if old.is_file() and old not in self._protected and is_own_picture(old):
+                old.unlink()
+        beside_photo = photo and photo.parent.resolve() == (self.root / folder).parent.resolve()
+        for name, data in crops:
+            path = folder / name
+            self.write(
+                path.with_stem(path.stem + OUTPUT_MARK)
+                if beside_photo
+                else self.name_for(path, photo),
+                data,
+            )

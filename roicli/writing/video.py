@@ -24,11 +24,10 @@ class VideoWriter:
             self._av.open(str(temporary.absolute()), "w", format="mp4")
         )
         self._stream: Any = self._container.add_stream("libx264", options={"preset": "veryfast"})
-        self._stream.width, self._stream.height = (
-            side + side % 2 for side in size
-        )  # 4:2:0 needs even sides
-        self._stream.pix_fmt = "yuv420p"
-        self._stream.time_base = self._stream.codec_context.time_base = _TICK
+        codec = self._stream.codec_context
+        codec.width, codec.height = (side + side % 2 for side in size)  # 4:2:0 needs even sides
+        codec.pix_fmt = "yuv420p"
+        self._stream.time_base = codec.time_base = _TICK
         self._last_tick = -1
 
     def add(self, image: Image.Image, time: float) -> None:

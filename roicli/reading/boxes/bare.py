@@ -134,7 +134,9 @@ def _doubt_about_columns(numbers: Floats) -> str | None:
                 "the first column looks like an image or class index; pass --box-format rois "
                 "if it is one, or xyxy if each row is a box and a score"
             )
-    if not scores_last and any(c.min() > 0 and c.max() < 1 for c in (first, numbers[:, 1])):
+    if not scores_last and any(
+        c.min() > 0 and c.max() <= 1 and not _are_indices(c) for c in (first, numbers[:, 1])
+    ):
         return "a score seems to come before the box; name the columns, as in score,x1,y1,x2,y2"
     return None
 

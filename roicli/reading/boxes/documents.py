@@ -19,6 +19,7 @@ from roicli.reading.boxes.named import (
     named_rows,
     plain_keys,
     stated_size,
+    unusable_entry,
 )
 from roicli.reading.boxes.rows import BoxFile, BoxRows
 
@@ -66,14 +67,8 @@ def parse_document(document: Any, origin: str, box_format: str | None) -> BoxFil
             raise InputError(
                 f'{origin}: entry {row} has neither a "box" nor an "image" with "boxes"'
             )
-        rows = record_rows(item, origin, box_format) or BoxRows(
-            origin, problem=f'{image} has no "boxes"'
-        )
-        if item.get("frame") is not None:
-            rows = BoxRows(
-                origin, problem="boxes for video frames are read from standard input only"
-            )
-        elif str(image) in by_image:
+        rows = unusable_entry(item, origin) or _entry_rows(item, origin, box_format)
+        if str(image) in by_image and not rows.problem:
             rows = BoxRows(origin, problem=f"{image} is listed twice")
         by_image[str(image)] = rows
     return BoxFile(by_image=by_image)
@@ -82,13 +77,13 @@ def parse_document(document: Any, origin: str, box_format: str | None) -> BoxFil
 def record_rows(record: Item, origin: str, box_format: str | None) -> BoxRows | None:
     """The boxes of one image's record, whose keys are plain; None if it lists none."""
     if record.get("error"):
-        return BoxRows(origin, problem=f"an earlier step failed: {record['error']}")
+        return unusable_entry(record, origin)
     boxes = first_present(
         record, (name for name in _LIST_FIELDS if not isinstance(record.get(name), str))
     )
     if boxes is None:
-        return None
-    if isinstance(boxes, list) and boxes and isinstance(boxes[0], dict):
+        return named_rows([record], origin, box_format) if has_box(record) else None
+    if isinstance(boxes, list) and (not boxes or isinstance(boxes[0], dict)):
         rows = named_rows(_objects(boxes, origin), origin, box_format)
     else:
         columns = {name: first_present(record, fields) for name, fields in _COLUMNS.items()}
@@ -102,6 +97,14 @@ def any_rows(value: Any, origin: str, box_format: str | None) -> BoxRows:
     return record_rows(record, origin, box_format) or BoxRows(
         origin, problem='an entry has no "boxes"'
     )
+
+
+def _entry_rows(value: Any, origin: str, box_format: str | None) -> BoxRows:
+    """A fault in one entry of a collection fails only that image."""
+    try:
+        return any_rows(value, origin, box_format)
+    except InputError as error:
+        return BoxRows(origin, problem=str(error).removeprefix(f"{origin}: "))
 
 
 def _objects(entries: Any, origin: str) -> list[dict[str, Any]]:
@@ -128,7 +131,7 @@ def _from_mapping(document: dict[Any, Any], origin: str, box_format: str | None)
         raise InputError(f'{origin}: expected "boxes", or images\' names with their boxes')
     return BoxFile(
         by_image={
-            str(image): any_rows(value, origin, box_format) for image, value in document.items()
+            str(image): _entry_rows(value, origin, box_format) for image, value in document.items()
         }
     )
 

@@ -1,5 +1,6 @@
 """Finds which of a collection's image names means a given file."""
 
+import filecmp
 import os
 from collections import defaultdict
 from collections.abc import Iterable
@@ -18,6 +19,7 @@ class ImageMatcher:
     def __init__(self, names: Iterable[str], origin: str, base: Path) -> None:
         self._origin = origin
         self._by_file: dict[str, str] = {}
+        self._files: dict[str, list[str]] = {}
         self._by_parts: dict[Parts, list[str]] = defaultdict(list)
         self._moved: dict[Parts, list[str]] = defaultdict(list)
         self._claims: dict[str, tuple[int, list[str]]] = {}
@@ -27,11 +29,11 @@ class ImageMatcher:
             if parts and not is_image_name(name):
                 parts = (*parts[:-1], str(image_id(parts[-1])))
             self._by_parts[parts].append(name)
-            if file := next((file for file in (name, base / name) if os.path.isfile(file)), None):
-                self._by_file[os.path.abspath(file)] = name
-            else:
-                for length in range(1 if path.anchor else 2, len(parts)):
-                    self._moved[parts[-length:]].append(name)
+            files = [os.path.abspath(file) for file in (name, base / name) if os.path.isfile(file)]
+            self._files[name] = files
+            self._by_file |= dict.fromkeys(files, name)
+            for length in range(len(parts) if files else 2, len(parts)):
+                self._moved[parts[-length:]].append(name)
 
     def claim(self, image: Path, relative: PurePath) -> str | None:
         """The name that fits `image`, noting it so that two images never share one by accident."""
@@ -40,7 +42,7 @@ class ImageMatcher:
         if name is None:
             name, length = self._longest_match(PurePath(file))
             rank = _SAME_RELATIVE_NAME if length == len(relative.parts) else _SAME_ENDING
-        if name is None:
+        if name is None or (rank != _SAME_FILE and self._names_another_photo(name, file)):
             return None
         best, files = self._claims.get(name, (rank, []))
         if rank < best:
@@ -55,6 +57,10 @@ class ImageMatcher:
                 f"{self._origin}: {name} could mean {files[0]} or {files[1]}; give it a longer path"
             )
         return name
+
+    def _names_another_photo(self, name: str, file: str) -> bool:
+        named = self._files[name] if os.path.isfile(file) else []
+        return bool(named) and not any(filecmp.cmp(other, file, shallow=False) for other in named)
 
     def _longest_match(self, file: PurePath) -> tuple[str | None, int]:
         parts = _folded(file.parts)

@@ -11,6 +11,7 @@ import numpy as np
 from roicli.errors import InputError
 from roicli.reading.boxes.bare import with_extras
 from roicli.reading.boxes.rows import CONVENTIONS, BoxFile, BoxRows
+from roicli.reading.names import is_image_name, is_video_name
 
 # Corners come first: beside them, `width` and `height` are the image's.
 _LAYOUTS = (
@@ -37,21 +38,14 @@ _LAYOUTS = (
     ("xywh", "bboxx bboxy bboxwidth bboxheight"),
 )
 IMAGE_FIELDS = (
-    "image",
-    "filename",
-    "file",
-    "path",
-    "imagepath",
-    "filepath",
-    "imagename",
-    "img",
-    "imageid",
-)
+    "image", "filename", "file", "path", "imagepath", "filepath", "imagename", "img", "imageid",
+)  # fmt: skip
+SCORE_FIELDS = ("score", "confidence", "conf", "objectness", "prob", "probability")
 _EXTRA_FIELDS = {
     "id": ("id", "boxid", "objectid", "trackid"),
     "label": ("label", "labelname", "classname", "categoryname", "name",
               "class", "category", "cls", "classid", "categoryid"),
-    "score": ("score", "confidence", "conf", "objectness", "prob", "probability"),
+    "score": SCORE_FIELDS,
     "difficult": ("difficult",),
     "crowd": ("iscrowd",),
 }  # fmt: skip
@@ -89,8 +83,15 @@ def named_file(
 ) -> BoxFile:
     """Groups rows by their image, if they name one."""
     groups: dict[str | None, list[int]] = defaultdict(list)
+    # A column of any name that holds images' names will do.
+    others = [
+        name
+        for item in items[:1]
+        for name, value in item.items()
+        if isinstance(value, str) and is_image_name(value)
+    ]
     for row, item in enumerate(items):
-        image = first_present(item, IMAGE_FIELDS)
+        image = first_present(item, (*IMAGE_FIELDS, *others))
         groups[None if image is None else str(image)].append(row)
     if not set(groups) - {None}:
         return BoxFile(named_rows(items, origin, box_format, lines))
@@ -113,43 +114,59 @@ def named_rows(
 ) -> BoxRows:
     if not items:
         return BoxRows(origin)
-    if any(item.get("frame") is not None for item in items):
-        return BoxRows(origin, problem="boxes for video frames are read from standard input only")
-    if error := items[0].get("error"):
-        return BoxRows(origin, problem=f"an earlier step failed: {error}")
+    if unusable := unusable_entry(items[0], origin):
+        return unusable
     items = [_flattened(item) for item in items]
-    first = items[0]
-    found = find_layout(first)
-    if found:
-        layout, fields = found
-        boxes = [[item.get(name) for name in fields] for item in items]
-        if boxes == [[None] * 4]:  # how a table lists an image that has no boxes
-            return BoxRows(origin)
-        agrees = box_format is not None and CONVENTIONS[box_format].layout == layout
-        # Names settle the layout; only whether the numbers are pixels is left open.
-        chosen = box_format if box_format and agrees else layout
-    else:
-        boxes = [first_present(item, _BOX_FIELDS) for item in items]
-        is_coco = "bbox" in first and ("imageid" in first or "categoryid" in first)
-        chosen = "xywh" if is_coco else box_format or "xyxy"
-        agrees = is_coco or box_format is not None
-    rows = BoxRows(origin, lines=lines)
-    for row, box in enumerate(boxes):
-        if (
-            not isinstance(box, list | tuple)
-            or len(box) != 4
-            or not all(type(x) in (int, float) and not abs(x) > 1e300 for x in box)
-        ):
-            problem = (
-                f"{rows.place(row).removeprefix(f'{origin}: ')} is not four finite numbers: "
-                f"{box!r:.60}"
+    layout, fields = find_layout(items[0]) or (None, [])
+    boxes = [
+        [item.get(name) for name in fields] if layout else first_present(item, _BOX_FIELDS)
+        for item in items
+    ]
+    if boxes == [[None] * 4]:  # how a table lists an image that has no boxes
+        return BoxRows(origin)
+    if layout and box_format:
+        # Plain x and y may be a corner or the centre; other names leave no doubt.
+        possible = ("xywh", "cxcywh") if fields[0] == "x" else (layout,)
+        if CONVENTIONS[box_format].layout not in possible:
+            return BoxRows(
+                origin,
+                problem=(
+                    f"its fields are {', '.join(fields)}, which is not --box-format {box_format}"
+                ),
             )
-            return BoxRows(origin, problem=problem)
+    for row, box in enumerate(boxes):
+        if not _is_box(box):
+            place = f"row {row}" + (f" (line {lines[row]})" if lines else "")
+            return BoxRows(origin, problem=f"{place} is not four finite numbers: {box!r:.60}")
+    if "bbox" in items[0] and ("imageid" in items[0] or "categoryid" in items[0]):
+        layout = layout or "xywh"
     values = np.array(boxes, dtype=np.float64)
-    certain = agrees or (found is not None and bool(values.max() > 1.05))
-    size = stated_size(first) if chosen == "xyxy" and found else None
-    rows = BoxRows(origin, values, chosen, certain, lines=lines, stated_size=size)
+    # Names settle the layout, but not whether the numbers are pixels.
+    certain = bool(box_format or (layout and values.max() > 1.05))
+    size = stated_size(items[0]) if layout == "xyxy" else None
+    if size and np.allclose(size, values[0, 2:] - values[0, :2], atol=1.01):
+        size = None  # the box's own size, not the image's
+    rows = BoxRows(
+        origin, values, box_format or layout or "xyxy", certain, lines=lines, stated_size=size
+    )
     return with_extras(rows, [_extras(item) for item in items])
+
+
+def unusable_entry(item: Item, origin: str) -> BoxRows | None:
+    """Rows that only say why, for an error record or a video's frame."""
+    if item.get("error"):
+        return BoxRows(origin, problem=f"an earlier step failed: {item['error']}", failed=True)
+    if item.get("frame") is not None and is_video_name(str(first_present(item, IMAGE_FIELDS))):
+        return BoxRows(origin, problem="boxes for video frames are read from standard input only")
+    return None
+
+
+def _is_box(box: Any) -> bool:
+    return (
+        isinstance(box, list | tuple)
+        and len(box) == 4
+        and all(isinstance(x, int | float | np.number) and not abs(x) > 1e300 for x in box)
+    )
 
 
 def stated_size(item: Item) -> tuple[float, float] | None:

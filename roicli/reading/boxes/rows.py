@@ -54,6 +54,7 @@ class BoxRows:
     lines: list[int] | None = None
     stated_size: tuple[float, float] | None = None
     problem: str | None = None
+    failed: bool = False  # the entry is an error record
 
     def place(self, row: int) -> str:
         return f"{self.origin}: row {row}" + (f" (line {self.lines[row]})" if self.lines else "")

@@ -11,14 +11,19 @@ from typing import Any
 
 from roicli.errors import InputError
 from roicli.reading.boxes.bare import bare_file, bare_rows
-from roicli.reading.boxes.named import IMAGE_FIELDS, find_layout, named_file, plain_name
+from roicli.reading.boxes.named import (
+    IMAGE_FIELDS,
+    SCORE_FIELDS,
+    find_layout,
+    named_file,
+    plain_name,
+)
 from roicli.reading.boxes.rows import BoxFile, BoxRows
 from roicli.reading.names import is_image_name
 
 _SEPARATORS = ("\t", ";", ",", "|", " ")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
-_SCORE_FIELDS = ("score", "confidence", "conf", "objectness", "prob", "probability")
 
 Row = tuple[int, list[str]]
 
@@ -55,13 +60,19 @@ def parse_table(text: str, origin: str, box_format: str | None) -> BoxFile:
             names = names[separator == " " and cells[0] == "#" :]  # as numpy.savetxt writes it
             return _with_header(names, _uncommented(rows[index + 1 :]), origin, box_format)
         numbers = sum(_number(cell) is not None for cell in cells)
-        if numbers >= 4 and not cells[0].startswith("#"):
+        if cells[0].startswith("#"):
+            continue
+        if numbers >= 4:
             _refuse_unknown_header(rows[:index], len(cells), origin, box_format)
-            return _without_header(_uncommented(rows[index:]), origin, box_format)
-        if (
-            not cells[0].startswith("#")
-            and numbers >= 2
-            and (2 * numbers > len(cells) or (len(cells) >= 5 and is_image_name(cells[0])))
+            empty_images = [
+                row
+                for row in rows[:index]
+                if len(row[1]) == 1 and is_image_name(row[1][0]) and is_image_name(cells[0])
+            ]
+            return _without_header(_uncommented(rows[index:] + empty_images), origin, box_format)
+        # What is skipped as a title must not be a box with a mistake in it.
+        if (numbers and (2 * numbers > len(cells) or _number(cells[0]) is not None)) or (
+            numbers >= 2 and is_image_name(cells[0])
         ):
             raise InputError(f"{origin}: line {line} is not a box of four numbers: {_shown(cells)}")
     if _uncommented(rows):
@@ -147,7 +158,7 @@ def _with_header(names: list[str], rows: list[Row], origin: str, box_format: str
     assert layout is not None
     if twice := [name for name in layout[1] if names.count(name) > 1]:
         raise InputError(f"{origin}: two columns are called {twice[0]}")
-    numeric = {*layout[1], *_SCORE_FIELDS, "width", "height"}
+    numeric = {*layout[1], *SCORE_FIELDS, "width", "height"}
     items: list[dict[str, Any]] = []
     lines = []
     for line, cells in rows:
@@ -175,7 +186,12 @@ def _without_header(rows: list[Row], origin: str, box_format: str | None) -> Box
     first = rows[0][1]
     indexed = not first[0]
     if len(rows) > 1 and first[indexed:] == [str(column) for column in range(len(first) - indexed)]:
-        rows = [(line, cells[indexed:]) for line, cells in rows[1:]]  # pandas numbered the columns
+        if not indexed:
+            raise InputError(
+                f"{origin}: line {rows[0][0]} could be a box or the columns' numbers; start with "
+                "the line x1,y1,x2,y2"
+            )
+        rows = [(line, cells[1:]) for line, cells in rows[1:]]  # pandas numbered rows and columns
         first = rows[0][1]
     keyed = _number(first[0]) is None
     labelled = len(first) - keyed > 4 and (
@@ -204,8 +220,6 @@ def _without_header(rows: list[Row], origin: str, box_format: str | None) -> Box
 
     if not keyed:
         return bare_file(origin=origin, box_format=box_format, **columns(""))
-    if labelled and len(first) == 6:
-        box_format = box_format or "xyxy"
     return BoxFile(
         by_image={
             image: bare_rows(origin=origin, box_format=box_format, **columns(image))

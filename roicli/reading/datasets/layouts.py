@@ -6,6 +6,7 @@ from pathlib import Path, PurePath, PureWindowsPath
 
 import yaml
 
+from roicli.choices import BACKGROUND
 from roicli.errors import UsageError
 from roicli.reading.boxes.files import read_box_file
 from roicli.reading.boxes.rows import BoxRows
@@ -141,10 +142,11 @@ def _one_file(path: Path) -> Listing:
     # One folder for all: train/1.jpg and val/1.jpg are different photos.
     sample = list(names.values())[:50]
     folder = max(folders, key=lambda folder: sum((folder / name).is_file() for name in sample))
+    categories = {number: name for number, name in file.categories.items() if name != BACKGROUND}
     return Listing(
         [(folder / names[name], rows) for name, rows in file.by_image.items()],
-        tuple(file.categories.values()),
-        tuple(file.categories),
+        tuple(categories.values()),
+        tuple(categories),
         {folder / names[name]: number for name, number in file.image_ids.items()},
     )
 
