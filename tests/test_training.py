@@ -30,7 +30,17 @@ NO_BOXES = torch.zeros(0, 4)
 def train(cli, tiny):
     shapes_dataset("data")
     return lambda *arguments: cli(
-        "train", "data", "--weights", tiny, "--epochs", 1, "--device", "cpu", *arguments
+        "train",
+        "data",
+        "--weights",
+        tiny,
+        "--epochs",
+        1,
+        "--tune-from",
+        "none",
+        "--device",
+        "cpu",
+        *arguments,
     )
 
 

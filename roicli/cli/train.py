@@ -22,7 +22,7 @@ def train(
         str | None, o.option(help="Score this split each epoch and keep the best weights.")
     ] = None,
     epochs: Annotated[
-        int | None, o.option(help="Default: 6 to 40, by the dataset's size.", min=1)
+        int | None, o.option(help="Default: 3 to 40, by the dataset's size.", min=1)
     ] = None,
     seed: Annotated[
         int, o.option(help="On a CPU, the same seed gives the same weights.", min=0, max=2**32)
@@ -36,10 +36,7 @@ def train(
     tune_from: Annotated[
         str | None,
         o.option(
-            help=(
-                "First convolution to train, such as conv4_1, or none. Default: conv3_1 on a "
-                "GPU, else none."
-            ),
+            help="First convolution to train, or none. Default: conv4_1, or conv3_1 on a GPU.",
             metavar="LAYER",
         ),
     ] = None,
@@ -58,7 +55,10 @@ def train(
     batch_size: Annotated[
         int | None, o.option(help="Images a step, over all processes. Default: 2.", min=1)
     ] = None,
-    rate: Annotated[float, o.option(help="Multiplies every learning rate.", min=0)] = 1.0,
+    rate: Annotated[
+        float | None,
+        o.option(help="Multiplies every learning rate. Default: 1, or 2 in a short run.", min=0),
+    ] = None,
     use_cache: Annotated[
         bool, o.option("--cache/--no-cache", help="Keep a frozen backbone's maps on disk.")
     ] = True,
@@ -87,11 +87,11 @@ def train(
     from roicli.training.checkpoint import Checkpoint
     from roicli.training.fit import best_path, checkpoint_path, fit
     from roicli.training.processes import joined, process_rank
-    from roicli.training.trainer import Recipe, Trainer
+    from roicli.training.trainer import Trainer
     from roicli.writing.places import Protected
 
     with joined(choose_device(device)) as own_device:
-        rank, processes = process_rank()
+        rank, _ = process_rank()
         dataset, validation = _datasets(
             data, split, val_split, proposals, box_format, quiet=rank > 0
         )
@@ -102,19 +102,8 @@ def train(
             read.add_all([*part.photos, *part.label_files])
         for path in (output, *([best_path(output)] if validation else [])):
             read.check(path)
-        tune_from = tune_from or ("conv3_1" if own_device.type == "cuda" else "none")
-        batch_size = batch_size or max(processes, 2)
-        if batch_size % processes:
-            raise UsageError(
-                f"--batch-size {batch_size} cannot be shared evenly by {processes} processes"
-            )
-        recipe = Recipe(
-            epochs or plan.default_epochs(dataset),
-            seed,
-            batch_size,
-            None if tune_from == "none" else tune_from,
-            rate,
-            precision,
+        recipe = plan.make_recipe(
+            dataset, own_device, epochs, seed, batch_size, tune_from, rate, precision
         )
         settings = asdict(recipe) | {
             "start": weights and weights.name,

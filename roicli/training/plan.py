@@ -7,6 +7,8 @@ from pathlib import Path
 import torch
 
 from roicli.choices import POOL_MODES
+from roicli.errors import UsageError
+from roicli.model.hardware import fastest_training_float
 from roicli.model.imagenet import imagenet_layers
 from roicli.model.resizing import at_size
 from roicli.model.spec import CONVS, FCS, Spec
@@ -15,15 +17,49 @@ from roicli.model.weights import Weights, multiplied_out
 from roicli.reading.examples import Dataset
 from roicli.training.calibrate import with_ranges
 from roicli.training.compress import HEAD_RANKS, Track, compress_head
+from roicli.training.processes import process_rank
 from roicli.training.start import adapt
+from roicli.training.trainer import Recipe
 
 IMAGENET = Path("imagenet")
-_VIEWS, _LEAST_EPOCHS, _MOST_EPOCHS = 2400, 6, 40
+_LEAST_EPOCHS, _MOST_EPOCHS = 3, 40
+_SHORT_RUN_IMAGES = 4000
 
 
-def default_epochs(dataset: Dataset) -> int:
-    """A small dataset is gone through often enough to make up a fixed number of steps."""
-    return min(max(round(_VIEWS / len(dataset.examples)), _LEAST_EPOCHS), _MOST_EPOCHS)
+def make_recipe(
+    dataset: Dataset,
+    device: torch.device,
+    epochs: int | None,
+    seed: int,
+    batch_size: int | None,
+    tune_from: str | None,
+    rate: float | None,
+    precision: str,
+) -> Recipe:
+    """Fills in what the user left open."""
+    processes = process_rank()[1]
+    batch_size = batch_size or max(processes, 2)
+    if batch_size % processes:
+        raise UsageError(
+            f"--batch-size {batch_size} cannot be shared evenly by {processes} processes"
+        )
+    # A frozen backbone misses what its own photos did not have, such as faint blood platelets.
+    tune_from = tune_from or ("conv3_1" if device.type == "cuda" else "conv4_1")
+    if epochs is None:
+        epochs = round(_images_in_minutes(device, tune_from == "none") / len(dataset.examples))
+        epochs = min(max(epochs, _LEAST_EPOCHS), _MOST_EPOCHS)
+    if rate is None:
+        rate = 2.0 if epochs * len(dataset.examples) < _SHORT_RUN_IMAGES else 1.0
+    return Recipe(
+        epochs, seed, batch_size, None if tune_from == "none" else tune_from, rate, precision
+    )
+
+
+def _images_in_minutes(device: torch.device, frozen: bool) -> int:
+    """About what can be trained on in a few minutes."""
+    if frozen or device.type == "cuda":
+        return 2400
+    return 1000 if fastest_training_float(device) == "bf16" else 600
 
 
 def source_weights(path: Path | None, backbone: Path | None) -> Weights:
