@@ -14,6 +14,7 @@ from tiny import photo, picture, random_layers, tiny_weights, write
 from torch.nn import functional
 
 from roicli import Detector, UsageError
+from roicli.model import hardware
 from roicli.model.hardware import choose_precision, has_int8
 from roicli.model.imagenet import FEATURE_INDICES, imagenet_layers
 from roicli.model.network import halve
@@ -108,6 +109,7 @@ def test_auto_stays_near_fp32_with_the_shipped_weights(pool, device):
 def test_int8_does_not_saturate_without_vnni():
     script = """
 import torch
+from roicli.model import hardware
 from roicli.model.hardware import int8_weight_limit
 from roicli.model.int8 import Grid, Int8Layer
 from roicli.model.weights import Factor
@@ -135,6 +137,34 @@ def test_int8_is_chosen_only_where_it_was_measured_to_agree():
                 "auto", CPU, replace(weights, spec=replace(weights.spec, int8_error=error))
             )
             != "int8"
+        )
+
+
+def test_a_containers_quota_limits_the_threads(monkeypatch):
+    chosen = []
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    monkeypatch.setattr(torch, "set_num_threads", chosen.append)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
+    for quota in ("250000 100000", "max 100000"):
+        monkeypatch.setattr(hardware, "_CPU_QUOTA", write("cpu.max", quota))
+        hardware.keep_to_allowed_cores()
+    assert chosen == [3, 8]
+
+
+@pytest.mark.parametrize("pool", ["pool", "align"])
+def test_no_boxes_and_tiny_images_on_the_tuned_path(pool, device):
+    detector = Detector(size=32, pool=pool, device=device)
+    scene = detector.encode(picture(400, 2))
+    assert scene.detect([]).regions.scores.shape == (0, 21)
+    assert scene.features([]).features.shape == (0, 4096)
+    assert scene.detect([[0, 0, 400, 2]]).regions.scores.sum() == pytest.approx(1)
+
+
+def test_lanes_give_what_one_image_at_a_time_gives(device):
+    detector, photos = Detector(size=200, device=device), sorted(SAMPLES.glob("*.jpg")) * 2
+    for path, result in zip(photos, detector.detect_many(photos), strict=True):
+        np.testing.assert_allclose(
+            result.regions.scores, detector.detect(path).regions.scores, atol=1e-4
         )
 
 

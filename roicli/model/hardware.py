@@ -1,7 +1,10 @@
 """Which device and precision suit this machine. Nothing is timed or probed."""
 
+import math
 import os
 import re
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 
@@ -11,11 +14,25 @@ from roicli.model.weights import Weights
 # int8 is chosen only for weights whose class scores it was measured to move by less than this.
 MAX_INT8_ERROR = 0.15
 FLOAT_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 _ISA_CAPS_WITHOUT_VNNI = ("SSE41", "AVX", "AVX2", "AVX512_CORE")
 _ISA_CAPS_WITHOUT_BF16 = (*_ISA_CAPS_WITHOUT_VNNI, "AVX2_VNNI", "AVX512_CORE_VNNI")
 
 
+def keep_to_allowed_cores() -> None:
+    """torch counts the machine's cores, but a container or a scheduler may allow far fewer."""
+    allowed = [torch.get_num_threads()]
+    if hasattr(os, "sched_getaffinity"):
+        allowed.append(len(os.sched_getaffinity(0)))
+    with suppress(OSError, ValueError):  # no cgroup, or "max"
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        allowed.append(math.ceil(quota / period))
+    if min(allowed) < allowed[0]:
+        torch.set_num_threads(min(allowed))
+
+
 def choose_device(name: str = "auto") -> torch.device:
+    keep_to_allowed_cores()
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     kind, _, index = name.lower().partition(":")

@@ -43,7 +43,10 @@ def map_in_lanes(
             torch.set_num_threads(max(cores // lanes, 1))
             if device.type == "cuda":
                 torch.cuda.set_stream(torch.cuda.Stream(device))
-        return work(item)
+        result = work(item)
+        if device.type == "cuda":  # the result may be used on another stream
+            torch.cuda.current_stream(device).synchronize()
+        return result
 
     if device.type == "cuda":
         torch.cuda.synchronize(device)  # the weights were copied on the default stream

@@ -51,6 +51,8 @@ class Network(nn.Module):
         """(..., H, W, 3) RGB in 0-255 becomes the backbone's (N, 3, H, W) input."""
         if self.spec.preprocessing.channel_order == "bgr":
             pixels = pixels.flip(-1)
+        if self.pixel_gain.is_cuda:
+            pixels = pixels.pin_memory()
         height, width = pixels.shape[-3:-1]
         # Whole rows at a time: broadcasting over three channels does not vectorise.
         rows = pixels.to(self.pixel_gain.device, non_blocking=True).reshape(-1, width * 3).float()
