@@ -51,6 +51,16 @@ def test_every_box_follows_from_its_proposal_and_delta(detect, pool):
             )
 
 
+def test_the_shipped_weights_warn_only_of_the_mode_that_they_serve_poorly(cli):
+    photo("x.jpg")
+    warned = [
+        mode
+        for mode in POOL_MODES
+        if "warning" in cli("detect", "x.jpg", "--size", 32, "--pool", mode).err
+    ]
+    assert warned == ["keras-resize"]
+
+
 def test_without_refining_detections_are_rows_of_the_regions(detect):
     record = detect(photo("x.jpg"), "--raw", "--no-refine").record
     assert record["detections"]

@@ -143,6 +143,10 @@ def warn_if_untrained_mode(spec: Spec, mode: str) -> None:
             f"these weights were trained for --pool {', '.join(trained)}; {mode} will be less "
             "accurate"
         )
+    elif mode == "keras-resize" and mode != spec.pooling.mode:
+        warn(
+            f"{mode} cuts boxes to whole cells, so it is far less accurate than {spec.pooling.mode}"
+        )
 
 
 def _is_stream(path: Path) -> bool:
