@@ -54,7 +54,7 @@ class Pooler:
         taps, points = TAP_RULES[self._mode], 2 * size if self._mode == "crop" else size
         sampled = self._sample(taps(top, bottom, height, points), taps(left, right, width, points))
         if self._mode == "crop":
-            return torch.max_pool2d(sampled.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
+            sampled = functional.max_pool2d(sampled.permute(0, 3, 1, 2), 2).permute(0, 2, 3, 1)
         return sampled
 
     @cached_property
@@ -73,11 +73,11 @@ class Pooler:
         kernels = operators(differentiable=self._map.requires_grad)
         maps = self._float_map[None]
         shared = (maps, functional.pad(cell_boxes, (1, 0)).to(maps), 1.0, self._size, self._size)
-        pooled: Tensor
-        if self._mode == "pool":
-            pooled, _ = kernels.roi_pool(*shared)
-        else:
-            pooled = kernels.roi_align(*shared, *TORCHVISION_ALIGN[self._mode])
+        pooled: Tensor = (
+            kernels.roi_pool(*shared)[0]
+            if self._mode == "pool"
+            else kernels.roi_align(*shared, *TORCHVISION_ALIGN[self._mode])
+        )
         return pooled
 
     def _sample(self, rows: bins.Taps, columns: bins.Taps) -> Tensor:

@@ -162,10 +162,10 @@ def unusable_entry(item: Item, origin: str) -> BoxRows | None:
 
 
 def _is_box(box: Any) -> bool:
+    if not isinstance(box, list | tuple) or len(box) != 4:
+        return False
     return (
-        isinstance(box, list | tuple)
-        and len(box) == 4
-        and all(isinstance(x, int | float | np.number) and not abs(x) > 1e300 for x in box)
+        all(isinstance(x, int | float | np.number) for x in box) and not max(map(abs, box)) > 1e300
     )
 
 
