@@ -12,6 +12,7 @@ from roicli.errors import UsageError
 from roicli.model.encoded import EncodedImage
 from roicli.model.hardware import choose_device, choose_precision
 from roicli.model.lanes import map_in_lanes
+from roicli.model.memory import keep_few_kernels
 from roicli.model.network import Network
 from roicli.model.resizing import Scaled, at_size, scale_photo
 from roicli.model.spec import Spec
@@ -84,6 +85,7 @@ class Detector:
             spec.refine if refine is None else refine,
         )
         self.max_proposals = max_proposals or (spec.rpn.after_nms if spec.rpn else 0)
+        keep_few_kernels()
         self.network = Network(weights, self.precision).to(self.device)
 
     def detect(

@@ -11,7 +11,7 @@ from roicli.ops.boxes import iou, nms, sizes
 
 # Fixed, so that a higher threshold only ever removes detections and never moves them.
 _LEAST_VOTER = 0.01
-_SECOND_LOOK_SHARE, _LEAST_SECOND_LOOKS = 1 / 3, 100
+_SECOND_LOOK_SHARE, _LEAST_SECOND_LOOKS = 1 / 8, 100
 _VOTING_IOU = 0.5
 
 
