@@ -191,6 +191,8 @@ def open_vino(folder: Path) -> Figures:
     import openvino
 
     core, feed = openvino.Core(), _inputs(folder)
+    if os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2":  # it would still choose bf16, and fail
+        core.set_property("CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     exact = core.read_model(_onnx_file(folder))
 
     def timed(model: Any) -> float:
