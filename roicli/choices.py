@@ -7,6 +7,7 @@ Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
 FeatureLayer = Literal["pool5", "fc6", "fc7"]
 
 POOL_MODES: tuple[str, ...] = get_args(PoolMode)
+FEATURE_LAYERS: tuple[str, ...] = get_args(FeatureLayer)
 BACKGROUND = "__background__"
 
 BoxFormat = Literal[

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from roicli.choices import FEATURE_LAYERS
 from roicli.errors import InputError, UsageError
 from roicli.model.encoded import EncodedImage
 from roicli.model.tiles import TiledImage
@@ -80,8 +81,8 @@ class Scene:
     def features(
         self, boxes: Any = None, box_format: str | None = None, layer: str = "fc7"
     ) -> Features:
-        if layer not in ("pool5", "fc6", "fc7"):
-            raise UsageError(f"unknown layer {layer!r}; choose from pool5, fc6, fc7")
+        if layer not in FEATURE_LAYERS:
+            raise UsageError(f"unknown layer {layer!r}; choose from {', '.join(FEATURE_LAYERS)}")
         proposals = self.propose(boxes, box_format)
         usable = torch.from_numpy(proposals.boxes[~proposals.skipped])
         if len(usable) * self.encoded.features(usable[:1], layer).nbytes > MAX_FEATURE_BYTES:

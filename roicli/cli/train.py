@@ -4,6 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+from roicli.choices import PoolMode
 from roicli.cli import options as o
 from roicli.errors import UsageError
 from roicli.model.spec import CONVS
@@ -44,7 +45,7 @@ def train(
         Literal["low-rank", "full"] | None, o.option(help="full is the classic fc6 and fc7.")
     ] = None,
     pool: Annotated[
-        Literal["pool", "align", "avg", "crop", "keras-max", "keras-resize", "all"] | None,
+        Literal[PoolMode, "all"] | None,
         o.option(
             help="A pooling mode, or all for one head that serves every mode.", metavar="MODE"
         ),

@@ -19,6 +19,10 @@ def is_video_name(name: str) -> bool:
     return name.lower().endswith(VIDEO_SUFFIXES)
 
 
+def marked(name: PurePath) -> PurePath:
+    return name.with_stem(name.stem + OUTPUT_MARK)
+
+
 def is_marked(name: str) -> bool:
     return PurePath(name).stem.endswith(OUTPUT_MARK)
 

@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 
 from roicli.errors import UsageError
 from roicli.files import replacing
-from roicli.reading.names import OUTPUT_MARK
+from roicli.reading.names import marked
 from roicli.writing.drawing import is_own_picture
 
 _LONGEST_STEM = 180  # bytes; leaves room for a frame, a rank and a label within 255
@@ -95,7 +95,7 @@ class PictureTree(OutputTree):
         is_free = not path.exists() or (
             path.is_file() and path not in self._protected and is_own_picture(path)
         )
-        return name if is_free and not among_photos else name.with_stem(name.stem + OUTPUT_MARK)
+        return name if is_free and not among_photos else marked(name)
 
     def replace_crops(
         self, folder: PurePath, photo: Path | None, crops: list[tuple[str, bytes]]
@@ -107,8 +107,6 @@ class PictureTree(OutputTree):
         for name, data in crops:
             path = folder / name
             self.write(
-                path.with_stem(path.stem + OUTPUT_MARK)
-                if beside_photo
-                else self.name_for(path, photo),
+                marked(path) if beside_photo else self.name_for(path, photo),
                 data,
             )

@@ -10,7 +10,7 @@ import numpy as np
 
 from roicli.errors import InputError
 from roicli.reading.boxes.bare import with_extras
-from roicli.reading.boxes.rows import CONVENTIONS, BoxFile, BoxRows
+from roicli.reading.boxes.rows import CONVENTIONS, BoxFile, BoxRows, row_name
 from roicli.reading.names import is_image_name, is_video_name
 
 # Corners come first: beside them, `width` and `height` are the image's.
@@ -136,7 +136,7 @@ def named_rows(
             )
     for row, box in enumerate(boxes):
         if not _is_box(box):
-            place = f"row {row}" + (f" (line {lines[row]})" if lines else "")
+            place = row_name(row, lines)
             return BoxRows(origin, problem=f"{place} is not four finite numbers: {box!r:.60}")
     if "bbox" in items[0] and ("imageid" in items[0] or "categoryid" in items[0]):
         layout = layout or "xywh"

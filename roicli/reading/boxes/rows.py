@@ -57,7 +57,7 @@ class BoxRows:
     failed: bool = False  # the entry is an error record
 
     def place(self, row: int) -> str:
-        return f"{self.origin}: row {row}" + (f" (line {self.lines[row]})" if self.lines else "")
+        return f"{self.origin}: {row_name(row, self.lines)}"
 
     def in_pixels(self, width: int, height: int) -> Floats:
         """(N,4) boxes for an image of this size, not yet clipped."""
@@ -133,6 +133,10 @@ class BoxFile:
     sparse: bool = False
     image_ids: dict[str, int | str] = field(default_factory=dict)
     categories: dict[int, str] = field(default_factory=dict)
+
+
+def row_name(row: int, lines: list[int] | None) -> str:
+    return f"row {row}" + (f" (line {lines[row]})" if lines else "")
 
 
 def _convert(values: Floats, box_format: str, width: int, height: int) -> Floats:
