@@ -319,25 +319,25 @@ with joined(torch.device("cpu")) as device:
     trainer.backpropagate(0, trainer.views(0))
     gradients = [parameter.grad for parameter in trainer.network.parameters()]
     torch.save(gradients, f"gradients{os.environ.get('RANK', '')}")
+# A thread of gloo's that outlives the group aborts the process now and then as it exits.
+threads = [name.read_text() for name in Path("/proc/self/task").glob("*/comm")]
+assert not [name for name in threads if "gloo" in name], threads
 """
-TORCHRUN = (
-    sys.executable,
-    "-m",
-    "torch.distributed.run",
-    "--standalone",
-    "--local-addr",
-    "127.0.0.1",
-    "--nproc-per-node",
-    "2",
-)
+
+
+def torchrun(*arguments):
+    launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    ran = subprocess.run(
+        [sys.executable, *launcher.split(), *arguments], capture_output=True, text=True
+    )
+    assert ran.returncode == 0, ran.stderr
+    return ran
 
 
 def test_two_processes_give_one_processs_gradients(train, tiny, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["", str(tiny)])
     exec(GRADIENTS, {})
-    subprocess.run(
-        [*TORCHRUN, write("gradients.py", GRADIENTS), tiny], check=True, capture_output=True
-    )
+    torchrun(write("gradients.py", GRADIENTS), tiny)
     torch.testing.assert_close(
         torch.load("gradients1"), torch.load("gradients"), atol=1e-5, rtol=1e-3
     )
@@ -358,8 +358,6 @@ def test_torchrun_trains_and_only_the_first_process_writes(train, tiny):
         "--device",
         "cpu",
     )
-    ran = subprocess.run(
-        [*TORCHRUN, "-m", "roicli", *arguments], check=True, capture_output=True, text=True
-    )
+    ran = torchrun("-m", "roicli", *arguments)
     assert ran.stderr.count("wrote w") == ran.stderr.count("epoch 2/2") == 1
     assert load_weights(Path("w")).spec.classes[1:] == ("blue", "red")

@@ -60,6 +60,10 @@ def train(
         float | None,
         o.option(help="Multiplies every learning rate. Default: 1, or 2 in a short run.", min=0),
     ] = None,
+    hard_examples: Annotated[
+        bool,
+        o.option("--hard-examples", help="Learn most from background that looks like an object."),
+    ] = False,
     use_cache: Annotated[
         bool, o.option("--cache/--no-cache", help="Keep a frozen backbone's maps on disk.")
     ] = True,
@@ -104,7 +108,7 @@ def train(
         for path in (output, *([best_path(output)] if validation else [])):
             read.check(path)
         recipe = plan.make_recipe(
-            dataset, own_device, epochs, seed, batch_size, tune_from, rate, precision
+            dataset, own_device, epochs, seed, batch_size, tune_from, rate, precision, hard_examples
         )
         settings = asdict(recipe) | {
             "start": weights and weights.name,

@@ -35,6 +35,7 @@ def make_recipe(
     tune_from: str | None,
     rate: float | None,
     precision: str,
+    hard_examples: bool,
 ) -> Recipe:
     """Fills in what the user left open."""
     processes = process_rank()[1]
@@ -51,7 +52,13 @@ def make_recipe(
     if rate is None:
         rate = 2.0 if epochs * len(dataset.examples) < _SHORT_RUN_IMAGES else 1.0
     return Recipe(
-        epochs, seed, batch_size, None if tune_from == "none" else tune_from, rate, precision
+        epochs,
+        seed,
+        batch_size,
+        None if tune_from == "none" else tune_from,
+        rate,
+        precision,
+        hard_examples,
     )
 
 

@@ -1,11 +1,17 @@
 """Joining the other processes that torchrun started."""
 
+import gc
 import os
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 
 import torch
-from torch import distributed
+from torch import distributed, nn
+
+# The only strong references, so that `joined` can end what holds on to the process group.
+_wrappers: list[nn.Module] = []
 
 
 @contextmanager
@@ -17,11 +23,25 @@ def joined(device: torch.device) -> Iterator[torch.device]:
     if device.type == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
+    # Imported any later, as torch itself would, its default arguments keep the group for ever.
+    import_module("torch.distributed.nn")
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         yield device
     finally:
+        # A group that is still held keeps its threads, which can abort the process as it exits.
+        _wrappers.clear()
+        gc.collect()
         distributed.destroy_process_group()
+
+
+def in_step(module: nn.Module) -> nn.Module:
+    """Inside `joined`, the module with its gradients averaged over all processes."""
+    if process_rank()[1] == 1:
+        return module
+    _wrappers.append(nn.parallel.DistributedDataParallel(module))
+    wrapper: nn.Module = weakref.proxy(_wrappers[-1])
+    return wrapper
 
 
 def process_rank() -> tuple[int, int]:

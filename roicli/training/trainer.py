@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from roicli.concurrency import map_ahead
 from roicli.errors import InputError
@@ -21,7 +21,7 @@ from roicli.reading.examples import Dataset
 from roicli.training.frozen import FrozenLayers
 from roicli.training.losses import DetectionLoss
 from roicli.training.optimiser import Optimiser
-from roicli.training.processes import process_rank
+from roicli.training.processes import in_step, process_rank
 from roicli.training.views import View, make_view
 
 # Peak steps as shares of each layer's typical weight. New layers start small and move fastest.
@@ -47,6 +47,7 @@ class Recipe:
     tune_from: str | None = None
     rate: float = 1.0
     precision: str = "auto"
+    hard_examples: bool = False
 
 
 class Trainer:
@@ -79,9 +80,9 @@ class Trainer:
         )
         # A low-rank head has little room to overfit; a whole one gets the classic dropout.
         dropout = 0.5 if len(start.layers["fc6"]) == 1 else 0.2
-        self._loss: nn.Module = DetectionLoss(self.network, self._tuned_convs, dropout)
-        if process_rank()[1] > 1:
-            self._loss = nn.parallel.DistributedDataParallel(self._loss)
+        self._loss = in_step(
+            DetectionLoss(self.network, self._tuned_convs, dropout, recipe.hard_examples)
+        )
 
     def run(self, first_step: int) -> Iterator[tuple[int, Tensor]]:
         """After each step, yields how many are done and that step's mean losses."""
