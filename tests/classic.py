@@ -73,7 +73,7 @@ def make_layers(family, channels=8, hidden=32, classes=4):
 
 
 def torch_state(family, layers):
-    base, *top = TORCH_NAMES.get(family, TORCH_NAMES["chenyuntc"]).split()
+    base, *top = TORCH_NAMES.get(family.split("-")[0], TORCH_NAMES["chenyuntc"]).split()
     names = dict(zip((*CONVS, *TOP), [f"{base}.{i}" for i in TORCH_INDEX] + top, strict=True))
     return {
         f"{key}.{part}": layers[name][i]
@@ -93,7 +93,7 @@ def save_torch(family, layers):
         },
     }
     torch.save(
-        wrapped.get(family, state),
+        wrapped.get(family.removesuffix("-1.0"), state),
         "model.pth",
         _use_new_zipfile_serialization=family == "bubbliiiing",
     )
@@ -269,7 +269,7 @@ def _torch_stages(layers, pixels, ceil):
 
 def run_caffe_style(family, layers, rgb, boxes):
     height, width = rgb.shape[:2]
-    pixels, zoom = _caffe_input(rgb, math.inf if family == "jwyang" else 1000)
+    pixels, zoom = _caffe_input(rgb, math.inf if family.startswith("jwyang") else 1000)
     is_caffe = family.endswith("rcnn")
     maps, scores, deltas, head = _torch_stages(layers, pixels, ceil=is_caffe)
     limits, least = (pixels.shape[1] - 1, pixels.shape[0] - 1), 16 * zoom * is_caffe
@@ -289,6 +289,8 @@ def run_caffe_style(family, layers, rgb, boxes):
     scaled = [torch.tensor(rois * zoom).float()]
     if family == "jwyang":
         logits, moves = head([slow.corner_align(maps[0].numpy(), roi * zoom / 16) for roi in rois])
+    elif family == "ruotianluo-crop":
+        logits, moves = head([slow.crop(maps[0].numpy(), roi * zoom / 16) for roi in rois])
     else:
         logits, moves = head(
             (torchvision.ops.roi_pool if is_caffe else torchvision.ops.roi_align)(
@@ -304,12 +306,16 @@ def run_caffe_style(family, layers, rgb, boxes):
 def run_chainer_style(family, layers, rgb, boxes):
     height, width = rgb.shape[:2]
     shapes = [(size / r**0.5, size * r**0.5) for r in (0.5, 1, 2) for size in (128, 256, 512)]
-    if family == "chenyuntc":
+    if family.startswith("chenyuntc"):
         zoom = min(600 / min(height, width), 1000 / max(height, width))
         pixels = scipy.ndimage.zoom(
             rgb / 255, (zoom, zoom, 1), order=1, mode="mirror", grid_mode=True
         )
-        pixels, order = (pixels - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225), [1, 0, 3, 2]
+        if family == "chenyuntc-caffe":
+            pixels = pixels[..., ::-1] * 255 - (122.7717, 115.9465, 102.9801)
+        else:
+            pixels = (pixels - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
+        order = [1, 0, 3, 2]
         anchors, least, top = (
             [(8 - w / 2, 8 - h / 2, 8 + w / 2, 8 + h / 2) for w, h in shapes],
             16 * zoom,
@@ -336,7 +342,7 @@ def run_chainer_style(family, layers, rgb, boxes):
     proposals = _propose(
         anchors, objectness, deltas[..., order], maps.shape[3], size, 0, least, top, 0
     )
-    cell = 16 if family == "chenyuntc" else np.tile(np.divide(size, maps.shape[:1:-1]), 2)
+    cell = 16 if family != "bubbliiiing" else np.tile(np.divide(size, maps.shape[:1:-1]), 2)
     logits, moves = head(
         torchvision.ops.roi_pool(maps, [torch.tensor(boxes * scale / cell).float()], 7).numpy()
     )
@@ -470,4 +476,8 @@ FAMILIES = {
     "jwyang": (save_torch, run_caffe_style),
     "chenyuntc": (save_torch, run_chainer_style),
     "bubbliiiing": (save_torch, run_chainer_style),
+    "ruotianluo-crop": (save_torch, run_caffe_style),
+    "jwyang-1.0": (save_torch, run_caffe_style),
+    "chenyuntc-caffe": (save_torch, run_chainer_style),
 }
+NOT_TOLD_BY_KEYS = ("bubbliiiing", "ruotianluo-crop", "jwyang-1.0", "chenyuntc-caffe")

@@ -12,6 +12,7 @@ import torch
 from tiny import photo, picture, write
 
 from roicli import Detector
+from roicli.converting.families import FAMILIES
 from roicli.model.resizing import resize, scale_photo
 from roicli.model.storage import load_weights
 from roicli.training.calibrate import SAMPLES
@@ -24,7 +25,7 @@ WIDTHS = (512, 4096) if os.environ.get("ROICLI_FULL_SIZE") else (8, 32)
 
 def convert(cli, family, *arguments, widths=(8, 32)):
     layers = classic.make_layers(family, *widths)
-    choice = ["--from", family] if family == "bubbliiiing" else []
+    choice = ["--from", family] if family in classic.NOT_TOLD_BY_KEYS else []
     ran = cli(
         "convert", classic.FAMILIES[family][0](family, layers), "-o", "w", *choice, *arguments
     )
@@ -53,6 +54,10 @@ def test_a_converted_model_gives_the_originals_numbers(cli, family):
 def test_cubic_resizing_is_within_the_level_by_which_opencvs_builds_differ(hw):
     expected = cv2.resize(np.asarray(IMAGE), hw[::-1], interpolation=cv2.INTER_CUBIC)
     assert np.abs(resize(IMAGE, hw, "opencv-cubic").numpy() - expected).max() <= 1
+
+
+def test_every_family_is_compared_with_a_forward_pass():
+    assert set(FAMILIES) == set(classic.FAMILIES)
 
 
 def test_class_names(cli):

@@ -1,4 +1,4 @@
-"""The second stage as an ONNX graph of standard operators (docs/export.md)."""
+"""The second stage as an ONNX graph of standard operators (docs/python.md)."""
 
 import json
 from dataclasses import asdict

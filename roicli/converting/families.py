@@ -233,7 +233,12 @@ FAMILIES = {
     "ruotianluo": _RUOTIANLUO,
     "jwyang": _JWYANG,
     # Nothing in the files of these variants tells them apart, so they are only chosen by name.
-    "ruotianluo-crop": replace(_RUOTIANLUO, pool=_pooling("crop"), when=lambda notes: False),
+    "ruotianluo-crop": replace(
+        _RUOTIANLUO,
+        pool=_pooling("crop"),
+        rpn=replace(_NO_MINIMUM, nms_extra_width=1),
+        when=lambda notes: False,
+    ),
     "jwyang-1.0": replace(
         _JWYANG, pool=_pooling("align", align_variant="align-unaligned"), when=lambda notes: False
     ),

@@ -35,8 +35,7 @@ class BoxSource:
         self._path, self._box_format = path, box_format
         self._file: BoxFile | None = None
         self._asked = 0
-        self.matched = 0
-        self.last_file: Path | None = None  # the one that `rows_for` opened, even in vain
+        self._matched = 0
         self._streamed = listed is None
         if path and not path.is_dir():
             try:
@@ -56,12 +55,10 @@ class BoxSource:
     def collection(self) -> BoxFile | None:
         return self._file
 
-    def rows_for(self, image: Path | None, relative: PurePath) -> BoxRows | None:
-        """None leaves the image to the RPN. Call once for each image, in the run's order."""
-        self._asked += 1
-        self.last_file = None
+    def own_file(self, image: Path | None, relative: PurePath) -> Path | None:
+        """The file that holds only this image's boxes, if they are kept that way."""
         if self._file:
-            return self._from_collection(self._file, image, relative)
+            return None
         if image is None:
             if self._path:
                 raise InputError(
@@ -81,11 +78,20 @@ class BoxSource:
                 raise NoEntryError(
                     f"{self._path}: no file of boxes called {relative.parent / stem}.*"
                 )
-        return self._from_own_file(found, image, relative) if found else None
+        return found
+
+    def rows_for(
+        self, image: Path | None, relative: PurePath, own_file: Path | None
+    ) -> BoxRows | None:
+        """None leaves the image to the RPN. Call once for each image, in the run's order."""
+        self._asked += 1
+        if self._file:
+            return self._from_collection(self._file, image, relative)
+        return self._from_own_file(own_file, image, relative) if own_file and image else None
 
     def check_matched(self) -> None:
         """A sparse file that fits no image at all is the wrong file, not an empty result."""
-        if self._file and self._file.sparse and self._file.by_image and not self.matched:
+        if self._file and self._file.sparse and self._file.by_image and not self._matched:
             example = next(iter(self._file.by_image))
             raise UsageError(
                 f"{self._path}: none of its images, such as {example}, is among the inputs"
@@ -103,9 +109,9 @@ class BoxSource:
                 )
         else:
             for image, relative in listed:
-                self.matched += 1
+                self._matched += 1
                 with suppress(InputError):  # raised again when that image's turn comes
-                    self.matched -= self._matcher.claim(image, relative) is None
+                    self._matched -= self._matcher.claim(image, relative) is None
             self.check_matched()
 
     def _check_single(self, rows: BoxRows, image_count: int) -> None:
@@ -124,17 +130,16 @@ class BoxSource:
             if self._asked <= len(file.in_order):
                 return file.in_order[self._asked - 1]
         elif image is None and len(file.by_image) == 1:
-            self.matched += 1
+            self._matched += 1
             return next(iter(file.by_image.values()))
         elif image and (name := self._matcher.claim(image, relative)):
-            self.matched += 1
+            self._matched += 1
             return file.by_image[name]
         if file.sparse:
             return BoxRows(origin)
         raise NoEntryError(f"{origin} has no entry for this image")
 
     def _from_own_file(self, path: Path, image: Path, relative: PurePath) -> BoxRows:
-        self.last_file = path
         file = read_box_file(path, self._box_format)
         entries = [file.single] if file.single else file.in_order or list(file.by_image.values())
         if len(entries) <= 1:

@@ -144,10 +144,10 @@ class Sources:
         if item.rows or item.error:
             return item
         try:
-            item = replace(item, rows=self._boxes.rows_for(item.path, item.relative))
+            item = replace(item, box_file=self._boxes.own_file(item.path, item.relative))
+            return replace(item, rows=self._boxes.rows_for(item.path, item.relative, item.box_file))
         except InputError as error:
-            item = replace(item, error=str(error))
-        return replace(item, box_file=self._boxes.last_file)
+            return replace(item, error=str(error))
 
     def _each_frame(self, video: Input) -> Iterator[Input]:
         assert video.path is not None

@@ -30,8 +30,7 @@ def stored_detections(
     if missing:
         warn(
             f"{path} has no result for {len(missing)} of {len(entries)} images; their objects "
-            "count "
-            "as missed"
+            "count as missed"
         )
     numbered = _numbered_classes(dataset, class_list, box_format)
     found = []

@@ -158,7 +158,7 @@ def rows_by_example(
     found: list[BoxRows | InputError] = []
     for image in listed:
         try:
-            found.append(source.rows_for(*image) or BoxRows(str(path)))
+            found.append(source.rows_for(*image, source.own_file(*image)) or BoxRows(str(path)))
         except NoEntryError as error:
             found.append(error)
         except InputError as error:
