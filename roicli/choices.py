@@ -21,3 +21,4 @@ VOC_CLASSES = (
     "diningtable", "dog", "horse", "motorbike", "person", "pottedplant", "sheep", "sofa",
     "train", "tvmonitor",
 )  # fmt: skip
+EVALUATION_THRESHOLD = 0.01  # the least score that counts towards mAP

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from roicli.choices import POOL_MODES
-from roicli.errors import UsageError
+from roicli.errors import InputError, UsageError
 from roicli.model.encoded import EncodedImage
 from roicli.model.hardware import choose_device, choose_precision
 from roicli.model.lanes import map_in_lanes
@@ -46,7 +46,7 @@ class Detector:
         weights: str | os.PathLike[str] | Weights | None = None,
         *,
         backbone: str | os.PathLike[str] | None = None,
-        device: str = "auto",
+        device: str | torch.device = "auto",
         precision: str = "auto",
         pool: str | None = None,
         size: int | None = None,
@@ -70,7 +70,7 @@ class Detector:
         spec = self.spec = weights.spec
         spec.require_trained()
         self.classes = spec.classes
-        self.device = choose_device(device)
+        self.device = choose_device(str(device))
         self.precision = choose_precision(precision, self.device, weights)
         if self.device.type == "cuda" and self.precision == "fp32":
             torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]  # not TF32
@@ -109,7 +109,16 @@ class Detector:
 
     def detect_many(self, images: Iterable[ImageSource]) -> Iterator[Result]:
         """`detect` on each image, in order, with several in flight to keep the machine busy."""
-        return self.map(self.detect, images)
+
+        def detect(numbered: tuple[int, ImageSource]) -> Result:
+            index, image = numbered
+            try:
+                return self.detect(image)
+            except InputError as error:
+                name = image if isinstance(image, str | os.PathLike) else f"image {index}"
+                raise InputError(f"{name}: {error}") from error
+
+        return self.map(detect, enumerate(images))
 
     def map(
         self, work: Callable[[Item], Answer], items: Iterable[Item], jobs: int | None = None
@@ -152,7 +161,7 @@ def _class_ids(wanted: Sequence[str] | None, spec: Spec) -> tuple[int, ...]:
     folded = {name.casefold(): index for name, index in ids.items()}
     chosen = set()
     for name in [wanted] if isinstance(wanted, str) else wanted:
-        if not (index := ids.get(name) or folded.get(name.strip().casefold())):
+        if not (index := ids.get(name) or folded.get(str(name).strip().casefold())):
             raise UsageError(f"--classes: these weights know no {name!r}, only {', '.join(ids)}")
         chosen.add(index)
     if not chosen:

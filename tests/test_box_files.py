@@ -45,6 +45,13 @@ def boxes_of(*arguments, **more):
         "filename,width,height,class,xmin,ymin,xmax,ymax\na.jpg,400,200,dog,20,30,200,190\na.jpg,400,200,cat,10.5,5,60,80\n",
         "my photos/a.jpg,20,30,200,190,dog\nmy photos/a.jpg,10.5,5,60,80,traffic light\n",
         "20,30,200,190,0.9\n10.5,5,60,80,0.1\n",
+        "bbox_left,bbox_top,bbox_width,bbox_height\n20,30,180,160\n10.5,5,49.5,75",
+        "x (px),y (px),width (px),height (px)\n20,30,180,160\n10.5,5,49.5,75",
+        "box_number,box_ymin,box_xmin,box_ymax,box_xmax\n1,30,20,190,200\n2,5,10.5,80,60",
+        "Boxes for this photo\n20 30 200 190\n10.5 5 60 80",
+        "x1;y1;x2;y2\n20.000;30.000;200.000;190.000\n10.500;5.000;60.000;80.000",
+        "d/a.jpg,20,30,200,190,dog\n.\\d\\a.jpg,10.5,5,60,80,cat",
+        "image,x1,y1,x2,y2\na.jpg,20,30,200,190\n./a.jpg,10.5,5,60,80",
     ],
 )
 def test_tables_as_people_save_them(text):
@@ -79,6 +86,7 @@ def test_any_mix_of_table_habits_reads_alike(seed):
         BOXES,
         {"Boxes": BOXES, "scores": [0.5, 0.25]},
         {"a.jpg": BOXES},
+        {"x1": [20, 10.5], "y1": [30, 5], "x2": [200, 60], "y2": [190, 80]},
         {"image": "a.jpg", "boxes": BOXES},
         [{"box": box} for box in BOXES],
         [{"box": dict(zip(("x1", "y1", "x2", "y2"), box, strict=True))} for box in BOXES],
@@ -123,6 +131,8 @@ def test_json_lines():
         ("rois", "0 20 30 200 190"),
         ("yolo", "3 0.275 0.55 0.45 0.8"),
         ("yolo", "0.275 0.55 0.45 0.8"),
+        ("yolo", "3 0.05 0.15 0.5 0.2 0.3 0.95"),
+        ("yolo", "3 0.05 0.15 0.5 0.15 0.5 0.95 0.05 0.95 0.99"),
         ("xyxy-norm", "XMin,XMax,YMin,YMax\n0.05,0.5,0.15,0.95"),
         ("cxcywh", "x,y,w,h\n110,110,180,160"),
         ("yolo", "class,x,y,w,h\n0,0.275,0.55,0.45,0.8"),
@@ -159,9 +169,11 @@ def test_array_files():
     cells = np.empty((1, 1), object)
     cells[0, 0] = np.array(BOXES)[:, [1, 0, 3, 2]] + [1, 1, 0, 0]
     savemat("d.mat", {"boxes": cells, "images": np.array(["000004"], object)})
-    for name in ("a.npy", "b.npz", "c.mat", "d.mat"):
+    np.savez("e.npz", bbox=BOXES, score=np.float32([0.9, 0.1]), error=[0.5, 0.5])
+    np.savez("f.npz", **dict(zip(("x1", "y1", "x2", "y2"), np.transpose(BOXES), strict=True)))
+    for name in ("a.npy", "b.npz", "c.mat", "d.mat", "e.npz", "f.npz"):
         assert boxes_of(name) == BOXES
-    assert rows_of("b.npz").extras == [{"score": 0.9}, {"score": 0.1}]
+    assert rows_of("b.npz").extras == rows_of("e.npz").extras == [{"score": 0.9}, {"score": 0.1}]
     assert list(read_box_file(Path("d.mat")).by_image) == ["000004"]
 
 
@@ -180,6 +192,8 @@ def test_detectron2_and_mmdetection_pickles(protocol):
     boxes, scores = np.float32(BOXES), np.float32([0.5, 0.25])
     for document in (
         {"ids": [np.int64(4)], "boxes": [boxes], "objectness_logits": [scores], "bbox_mode": 0},
+        {"ids": [4], "boxes": [boxes], "scores": scores[None]},
+        [{"box": box, "score": score} for box, score in zip(boxes, scores, strict=True)],
         [np.asfortranarray(np.column_stack([boxes, scores]))],
         {"a.jpg": {"bboxes": boxes.astype(">f4"), "scores": scores}},
     ):
@@ -217,6 +231,13 @@ def test_no_file_runs_code():
         ("10,10,50,50\n10,10,50", "line 2"),
         ("x1,y1,x2,y2\n10,5,10,5,50,5,50,5", "line 2 has 8 fields"),
         ("a,b,c,d\n10,10,50,50", "do not name a box"),
+        ("Links,Oben,Breite in Pixeln,Höhe in Pixeln\n10,10,50,50", "do not name a box"),
+        ("region_x region_y region_w region_h\n10 10 50 50", "do not name a box"),
+        ("# region_x region_y region_w region_h\n10 10 50 50", "do not name a box"),
+        ('x,y,w,h\n"1,100",20,40,40', "thousands"),
+        ("x;y;w;h\n1.100;20;40;40", "thousands"),
+        ("x1,y1,x2,y2,x3,y3,x4,y4\n1,1,9,1,9,9,1,9", "polygon"),
+        ('{"image": "a.jpg", "boxes": "[[1, 2, 50, 60]]"}', "rows of 4 numbers"),
         ("dog 10 10 50 50", "image or a label"),
         ("0.9 10 20 50 60", "score seems to come before"),
         ("10\t10\t1,250\t50", "thousands"),

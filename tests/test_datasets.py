@@ -7,7 +7,7 @@ import pytest
 from tiny import photo, shapes_dataset, voc_xml, write
 
 from roicli.errors import UsageError
-from roicli.reading.datasets.load import TRAINING_SPLITS, load_dataset
+from roicli.reading.datasets.load import TRAINING_SPLITS, VALIDATION_SPLITS, load_dataset
 
 NAMES = ["blue", "red"]
 
@@ -157,3 +157,144 @@ def test_faults_are_named_before_any_work(damage, message):
     damage()
     with pytest.raises(UsageError, match=message):
         load("voc")
+
+
+def stems_and_labels(dataset):
+    return {e.path.stem: [dataset.classes[n - 1] for n in e.labels] for e in dataset.examples}
+
+
+def names_in(layouts, *stems):
+    return {stem: [item[0] for item in layouts[stem]] for stem in stems or layouts}
+
+
+@pytest.mark.parametrize("data", ["voc", "coco", "export", "yolo", "keras"])
+def test_every_layout_has_all_and_lists_and_either_word_for_val(layouts, data):
+    assert stems_and_labels(load(data, "all")) == names_in(layouts)
+    assert stems_and_labels(load(data, "Validation")) == names_in(layouts, "003", "004")
+    listed = load(data, str(write("ids.txt", "001\n004")))
+    assert stems_and_labels(listed) == names_in(layouts, "001", "004")
+
+
+def test_a_split_is_a_whole_word(layouts):
+    Path("keras/train.txt").rename("keras/festival_train.txt")
+    Path("keras/val.txt").rename("keras/holdoutTest.txt")
+    dataset = load_dataset(Path("keras"), None, VALIDATION_SPLITS, print)
+    assert list(stems_and_labels(dataset)) == ["003", "004"]
+    shutil.copy("coco/annotations/instances_train2017.json", "coco/annotations/a_val2014.json")
+    assert list(stems_and_labels(load("coco", "val2017"))) == ["003", "004"]
+    with pytest.raises(UsageError, match="could be a_val2014 or instances_val2017"):
+        load("coco", "val")
+
+
+@pytest.mark.parametrize("project", ["cat", "Cat", "pets"])
+def test_roboflows_placeholder_is_no_class(project):
+    photo("d/train/a.jpg")
+    coco = {
+        "images": [{"id": 0, "file_name": "a.jpg"}],
+        "categories": [
+            {"id": 0, "name": project, "supercategory": "none"},
+            {"id": 1, "name": "cat", "supercategory": project},
+        ],
+        "annotations": [{"image_id": 0, "category_id": 1, "bbox": [1, 1, 20, 20]}],
+    }
+    write("d/train/_annotations.coco.json", json.dumps(coco))
+    assert (load("d").classes, load("d").category_ids) == (("cat",), (1,))
+
+
+DOG = "1 0.5 0.5 0.5 0.5"
+
+
+@pytest.mark.parametrize(
+    ("image", "files"),
+    [
+        ("a.jpg", {"a.txt": DOG, "classes.txt": "cat\ndog"}),
+        ("images/a.jpg", {"labels/a.txt": DOG, "classes.txt": "cat\ndog", "notes.json": "{}"}),
+        ("obj/a.jpg", {"obj/a.txt": DOG, "obj.names": "cat\ndog", "train.txt": "data/obj/a.jpg"}),
+        (
+            "images/t/a.jpg",
+            {"labels/t/a.txt": DOG, "data.yaml": "train: images\\t\nnames: [cat, dog]"},
+        ),
+        (
+            "images/a.jpg",
+            {
+                "labels/a.txt": "1 0.25 0.25 0.75 0.25 0.5 0.75",
+                "data.yaml": "train: ../images\nnames: [cat, dog]",
+                "../images/other.jpg": "",
+            },
+        ),
+        (
+            "JPEGImages/day1/a.jpg",
+            {
+                "Annotations/day1/a.xml": voc_xml([("dog", 31, 23.5, 90, 67.5)]),
+                "ImageSets/Main/train.txt": "day1/a",
+            },
+        ),
+        (
+            "a.jpg",
+            {"l.csv": "name,class,xmin,ymin,xmax,ymax,difficult\na.jpg,dog,30,22.5,90,67.5,FALSE"},
+        ),
+    ],
+)
+def test_labelling_tools_exports(image, files):
+    photo(f"d/{image}")
+    for name, content in files.items():
+        write(f"d/{name}", content)
+    dataset = load("d")
+    assert stems_and_labels(dataset) == {"a": ["dog"]}
+    assert dataset.examples[0].boxes.tolist() == [[30, 22.5, 90, 67.5]]
+    assert not dataset.examples[0].difficult.any()
+
+
+def test_two_names_for_one_image_lose_no_label():
+    path = photo("a.jpg").absolute()
+    assert (
+        len(load(write("l.txt", "a.jpg,1,1,9,9,cat\n./a.jpg,2,2,9,9,cat")).examples[0].boxes) == 2
+    )
+    with pytest.raises(UsageError, match="are one image"):
+        load(write("l.txt", f"a.jpg,1,1,9,9,cat\n{path},2,2,9,9,cat"))
+
+
+@pytest.mark.parametrize(
+    ("data", "header", "image", "number"),
+    [
+        ("yolo", "image,class", "{:03d}.png".format, NAMES.index),
+        ("coco", "image_id,category_id", (47).__add__, {"red": 9, "blue": 4}.get),
+        ("coco", "image_id,label", (47).__add__, str),
+    ],
+)
+def test_a_table_of_detections_follows_the_datasets_numbers(
+    cli, layouts, data, header, image, number
+):
+    rows = [
+        ",".join(map(str, (image(index), number(name), *box, 0.9)))
+        for index in (3, 4)
+        for name, *box in layouts[f"{index:03d}"]
+    ]
+    write("found.csv", "\n".join([f"{header},x1,y1,x2,y2,score", *rows]))
+    assert cli("eval", data, "--detections", "found.csv", "--format", "json").record["map50"] == 1
+
+
+def test_detections_that_cannot_be_what_was_meant_say_so(cli, layouts):
+    def scored(first, second, *options):
+        rows = f"003.png,1,1,9,9,0.5,{first}\n004.png,1,1,9,9,0.5,{second}"
+        found = write("found.csv", f"image,x1,y1,x2,y2,score,class\n{rows}")
+        return cli("eval", "voc", "--detections", found, *options).err
+
+    assert "has class 0, but the classes are numbered from 1 to 2" in scored(0, 1)
+    assert "has no 'red', and its 'crimson'" in scored("blue", "crimson")
+    assert "leave out --threshold" in scored("blue", "red", "--threshold", 0.5)
+
+
+def test_label_files_of_a_whole_dataset_are_scored(cli, detect, layouts):
+    detect("voc", "--format", "voc", "-o", "found")
+    for stem, objects in layouts.items():
+        assert Path(f"found/JPEGImages/{stem}.xml").exists()
+        scored = voc_xml(objects, 128, 96).replace("<bndbox>", "<score>1</score><bndbox>")
+        write(f"found/JPEGImages/{stem}.xml", scored)
+    assert cli("eval", "voc", "--detections", "found", "--format", "json").record["map50"] == 1
+
+
+@pytest.mark.parametrize("output", ["yolo/data.yaml", "voc/ImageSets/Main/train.txt"])
+def test_weights_never_replace_a_datasets_file(cli, tiny, layouts, output):
+    ran = cli("train", Path(output).parts[0], "-o", output, "--weights", tiny, "--epochs", 1)
+    assert ran.code == 2 and "is read by this run" in ran.err

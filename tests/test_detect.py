@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import slow
 import torch
+from PIL import Image
 from tiny import photo, picture, tiny_weights, write
 
-from roicli import Detector, detection_record
+from roicli import Detector, InputError, detection_record
 from roicli.choices import POOL_MODES
 from roicli.model.storage import save_weights
 from roicli.training.calibrate import SAMPLES
@@ -291,3 +292,24 @@ def test_explain_prints_the_numbers_of_detect(cli, detect, tiny):
     assert f"dog {region['scores'][2]:.4f}" in ran.out
     assert Path("why.png").read_bytes().startswith(b"\x89PNG")
     assert cli("explain", "x.png", "--box", "1,1,9,9", "--weights", tiny, "-o", "x.png").code == 2
+
+
+@pytest.mark.parametrize("other", ["a", "{}/a.jpg"])
+def test_two_entries_for_one_image_are_an_error(detect, other):
+    entries = {"a.jpg": [[1, 1, 50, 50]], other.format(Path.cwd()): [[9, 9, 70, 70]]}
+    ran = detect(photo("a.jpg"), "-p", write("p.json", json.dumps(entries)))
+    assert "could mean this image" in ran.record["error"]
+
+
+def test_the_api_takes_torchvisions_output_and_names_what_it_cannot_take(tiny):
+    detector = Detector(tiny, device=torch.device("cpu"))
+    given = {"boxes": torch.tensor([[1.0, 2, 50, 60]]), "scores": torch.tensor([0.9])}
+    result = detector.detect(photo("a.jpg"), given | {"labels": torch.tensor([3])})
+    assert result.proposals.extras == [{"label": 3, "score": 0.9}]
+    with Image.open("a.jpg") as closed:
+        pass
+    for image in (torch.zeros(3, 40, 40), None, closed):
+        with pytest.raises(InputError, match=r"NumPy array|closed"):
+            detector.detect(image)
+    with pytest.raises(InputError, match=r"missing\.jpg"):
+        list(detector.detect_many(["a.jpg", "missing.jpg"]))

@@ -143,3 +143,14 @@ def test_a_huge_image_is_refused_from_its_header(side):
     )
     with pytest.raises(InputError, match="160 megapixels"):
         read_image(data)
+
+
+@pytest.mark.parametrize("white", [1, 255])
+def test_floats_a_little_past_white_do_not_turn_black(white):
+    array = np.full((4, 4, 3), [1.01, 0.4, 0]) * white
+    assert np.asarray(read_image(array).pixels)[0, 0].tolist() == [255, 102, 0]
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+def test_unreadable_exif_turns_nothing(suffix):
+    assert read_image(photo(f"a.{suffix}", exif=b"Exif\0\0not a TIFF header")).hw == (90, 120)

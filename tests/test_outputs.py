@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from pycocotools.coco import COCO
-from tiny import photo, picture, write
+from tiny import photo, picture, voc_xml, write
 from torchvision.datasets import VOCDetection
 
 from roicli import Detector
@@ -284,3 +284,18 @@ def test_a_playlist_is_not_a_video(detect, video):
         "damaged video"
         in detect(write("list.mp4", "ffconcat version 1.0\nfile v.mp4\n")).record["error"]
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "content"),
+    [
+        ("voc", "x.xml", voc_xml([("cat", 1, 1, 9, 9)])),
+        ("yolo", "x.txt", "0 0.5 0.5 0.2 0.2\n"),
+        ("yolo", "classes.txt", "owl\n"),
+    ],
+)
+def test_predictions_never_replace_labels(detect, name, file, content):
+    photo("d/x.jpg")
+    labels = write(f"d/{file}", content)
+    assert detect("d", "--format", name, "-o", "d").code == 2
+    assert labels.read_text() == content

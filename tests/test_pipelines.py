@@ -201,3 +201,25 @@ def test_help_and_usage_errors_import_no_torch():
         "'x', '-p', 'y']); sys.exit('torch' in sys.modules or 'numpy' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+def test_resuming_with_other_inputs_loses_nothing(cli, detect, tiny, photos, monkeypatch):
+    cli("features", "d/a", "-o", "f", "--weights", tiny)
+    refused = cli("features", "d/b", "-o", "f", "--weights", tiny, "--resume")
+    assert refused.code == 2 and "source directory was" in refused.err
+    detect("-", "-o", "o.json", stdin=photos[0].encode())
+    assert "is finished" in detect("-", "-o", "o.json", "--resume", stdin=photos[1].encode()).err
+    detect("d", "-o", "o.jsonl")
+    assert "crops was False" in detect("d", "-o", "o.jsonl", "--resume", "--crops", "c").err
+    monkeypatch.chdir("d")
+    assert "resume there" in detect(".", "-o", "../o.jsonl", "--resume").err
+
+
+def test_piped_paths_leave_out_drawings_and_boxes_in_a_string_are_an_error(detect, photos):
+    detect("d/b", "--draw", "d/b")
+    names = "\n".join(map(str, sorted(Path("d/b").iterdir())))
+    assert (
+        "x.roicli.jpg" in names and detect("-", stdin=names.encode()).record["image"] == photos[2]
+    )
+    line = json.dumps({"image": photos[0], "boxes": "[[1, 2, 50, 60]]"})
+    assert "rows of 4 numbers" in detect("-", stdin=line.encode()).record["error"]

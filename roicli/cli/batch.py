@@ -1,6 +1,7 @@
 """What `detect`, `propose` and `features` share: from parsed options to a finished run."""
 
 import hashlib
+import os
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -76,9 +77,15 @@ class Batch:
         if path and not _is_stream(path):
             check_output_file(path)
             self.protected.watch(path)
-            journal = Journal(
-                path, destination.render, self._settings(task, destination, shard), resume
-            )
+            settings = self._settings(task, destination, shard)
+            if files.has_own:  # from another directory, other images would take the same names
+                settings["source directory"] = os.path.relpath(self._sources.root, path.parent)
+            journal = Journal(path, destination.render, settings, resume)
+            if resume and journal.is_finished and self._sources.streamed:
+                raise UsageError(
+                    f"{path} is finished, and only JSONL can be added to; drop --resume to "
+                    "replace it"
+                )
         if not (journal and journal.done):
             files.clear_staged()
         with self._engine(task, jobs) as engine:
@@ -132,7 +139,7 @@ class Batch:
             "tile": detector.tile,
             "max proposals": detector.max_proposals,
             **asdict(detector.selection),
-            **{name: value for name, value in vars(task).items() if name not in ("draw", "crops")},
+            **{name: value for name, value in vars(task).items() if name != "draw"},
         }
 
 

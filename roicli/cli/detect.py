@@ -86,8 +86,8 @@ def detect(
     from roicli.cli.batch import Batch, Destination, results_directory
     from roicli.running.side_files import SideFiles
     from roicli.running.tasks import DetectTask
-    from roicli.writing.labels import LABEL_SUFFIXES
-    from roicli.writing.places import OutputTree, PictureTree
+    from roicli.writing.labels import CLASS_LIST, LABEL_SUFFIXES
+    from roicli.writing.places import LabelTree, PictureTree
 
     options = {
         "device": device, "precision": precision, "pool": pool, "size": size, "tile": tile,
@@ -100,12 +100,12 @@ def detect(
         for root in (draw, crops)
     )
     if per_image and output:
-        labels = OutputTree(output, batch.protected, taken=["classes.txt"])
+        labels = LabelTree(output, batch.protected, taken=[CLASS_LIST])
         files = SideFiles(labels, LABEL_SUFFIXES[name], drawings, cut_outs, share[0])
         if name == "yolo":
-            files.common[PurePath("classes.txt")] = "".join(
-                f"{label}\n" for label in batch.detector.classes[1:]
-            ).encode()
+            files.common[PurePath(CLASS_LIST)] = _class_list(
+                output / CLASS_LIST, batch.detector.classes
+            )
         destination = Destination(results_directory(output, sources, share), name)
     else:
         files = SideFiles(drawings=drawings, crops=cut_outs)
@@ -159,6 +159,14 @@ def propose(
     batch = Batch(sources, weights, backbone, options, ray)
     destination = Destination(output, name, _render(name, batch, sources, None))
     raise typer.Exit(batch.run(ProposeTask(), destination, SideFiles(), resume, share, jobs))
+
+
+def _class_list(path: Path, classes: tuple[str, ...]) -> bytes:
+    content = "".join(f"{label}\n" for label in classes[1:]).encode()
+    is_own = any(path.parent.glob("*.roicli*.jsonl*"))
+    if path.is_file() and not is_own and path.read_bytes().split() != content.split():
+        raise UsageError(f"{path} lists other classes than these weights; choose another --output")
+    return content
 
 
 def _format_name(chosen: str | None, output: Path | None, raw: bool) -> str:

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+from roicli.choices import EVALUATION_THRESHOLD
 from roicli.cli import options as o
 from roicli.errors import InputError, UsageError
 from roicli.extras import require
@@ -32,7 +33,7 @@ def evaluate(
     ] = None,
     proposals: o.Proposals = None,
     box_format: o.BoxFormatOption = None,
-    threshold: o.Threshold = 0.01,
+    threshold: o.Threshold = EVALUATION_THRESHOLD,
     nms: o.Nms = None,
     max_detections: o.MaxDetections = None,
     max_proposals: o.MaxProposals = None,
@@ -49,8 +50,13 @@ def evaluate(
 
     Example: roicli eval cells/ --split test --weights cells.safetensors
     """
-    if detections and (weights or proposals):
-        raise UsageError("--detections are scored as they are: leave out --weights and --proposals")
+    of_a_model = {
+        "weights": weights, "proposals": proposals, "refine": refine, "pool": pool, "size": size,
+        "nms": nms, "max-detections": max_detections, "max-proposals": max_proposals,
+        "threshold": threshold != EVALUATION_THRESHOLD or None, "tile": tile or None,
+    }  # fmt: skip
+    if detections and (given := [name for name, value in of_a_model.items() if value is not None]):
+        raise UsageError(f"--detections are scored as they are: leave out --{given[0]}")
     if plot:
         if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise UsageError(f"--plot {plot}: the name must end in .png, .svg or .pdf")

@@ -24,12 +24,16 @@ class Example:
 
 @dataclass(frozen=True)
 class Dataset:
-    """`classes` leaves out the background. `category_ids` are COCO's numbers for them, if any."""
+    """`classes` leaves out the background. `category_ids` are COCO's numbers for them, if any.
+
+    Without those, the dataset's own files count its classes from `first_number`.
+    """
 
     classes: tuple[str, ...]
     examples: list[Example]
     category_ids: tuple[int, ...] = ()
     label_files: frozenset[Path] = frozenset()
+    first_number: int = 1
 
     @property
     def photos(self) -> list[Path]:

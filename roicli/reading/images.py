@@ -52,9 +52,14 @@ def read_image(source: ImageSource, enough_side: int | None = None) -> Photo:
     """A large JPEG is decoded at a fraction of its size that keeps `enough_side` pixels a side."""
     try:
         if isinstance(source, Image.Image):
-            return _decode(source.copy(), None)
+            return _decode(_copied(source), None)
         if isinstance(source, np.ndarray):
             return _decode(_from_array(source), None)
+        if not isinstance(source, str | bytes | os.PathLike):
+            raise InputError(
+                f"an image must be a path, bytes, a PIL image or a NumPy array, "
+                f"not {type(source).__name__}"
+            )
         with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as stream:
             return _decode(_open(stream), enough_side)
     except _DECODING_ERRORS as error:
@@ -76,6 +81,13 @@ def image_size(path: Path) -> tuple[int, int]:
             return _displayed_size(_open(stream))
     except _DECODING_ERRORS as error:
         raise _explain(error) from error
+
+
+def _copied(image: Image.Image) -> Image.Image:
+    try:
+        return image.copy()
+    except (AssertionError, AttributeError):  # Pillow has no error of its own for this
+        raise InputError("the PIL image's file was closed before its pixels were read") from None
 
 
 def _explain(error: Exception) -> InputError:
@@ -105,14 +117,19 @@ def _open(stream: IO[bytes]) -> Image.Image:
     return image
 
 
+def _orientation(image: Image.Image) -> object:
+    """As in a viewer, EXIF that cannot be read turns nothing."""
+    if image.format == "PNG" and "exif" not in image.info:
+        image.load()  # it may follow the pixels, whose own faults must not be passed over
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation)
+    except (SyntaxError, ValueError, struct.error):
+        return None
+
+
 def _displayed_size(image: Image.Image) -> tuple[int, int]:
     # Pillow reports a TIFF's size already turned.
-    turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (
-        5,
-        6,
-        7,
-        8,
-    )
+    turned = image.format != "TIFF" and _orientation(image) in (5, 6, 7, 8)
     return (image.height, image.width) if turned else image.size
 
 
@@ -124,7 +141,7 @@ def _decode(image: Image.Image, enough_side: int | None) -> Photo:
         image.draft(None, (enough_side, enough_side))
     image.load()
     # Not ImageOps.exif_transpose: it rewrites every tag, and fails on a camera's odd ones.
-    if (turn := _TURNS.get(image.getexif().get(ExifTags.Base.Orientation))) is not None:
+    if (turn := _TURNS.get(_orientation(image))) is not None:
         image = image.transpose(turn)
     return Photo(_to_rgb(image), width, height)
 
@@ -144,11 +161,13 @@ def _to_8_bit(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     lowest, highest = float(values.min()), float(values.max())
     if not 0 <= lowest <= highest <= 65535:
         raise InputError(f"pixel values run from {lowest:g} to {highest:g}; scale them to 0-255")
-    if (values.dtype.kind, values.dtype.itemsize) == ("u", 2) or highest > 255:
+    # Filters and resampling take floats a little past white.
+    brightest = highest / 1.5 if values.dtype.kind == "f" else highest
+    if (values.dtype.kind, values.dtype.itemsize) == ("u", 2) or brightest > 255:
         white = 65535
     else:
-        white = 1 if highest <= 1 and values.dtype.kind in "fb" else 255
-    return np.rint(values.astype(np.float32) * (255 / white)).astype(np.uint8)
+        white = 1 if brightest <= 1 and values.dtype.kind in "fb" else 255
+    return np.rint(values.astype(np.float32) * (255 / white)).clip(max=255).astype(np.uint8)
 
 
 def _from_array(array: np.ndarray[Any, Any]) -> Image.Image:

@@ -1,6 +1,6 @@
 """What a file's name says about it."""
 
-from pathlib import PurePath
+from pathlib import PurePath, PureWindowsPath
 
 IMAGE_SUFFIXES = (
     ".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".heic", ".heif",
@@ -17,6 +17,11 @@ def is_image_name(name: str) -> bool:
 
 def is_video_name(name: str) -> bool:
     return name.lower().endswith(VIDEO_SUFFIXES)
+
+
+def plain_path(name: str) -> str:
+    """With forward slashes and no `./`, whichever system wrote it."""
+    return PureWindowsPath(name).as_posix()
 
 
 def marked(name: PurePath) -> PurePath:

@@ -42,7 +42,7 @@ class BoxSource:
                 self._file = read_box_file(path, box_format)
             except InputError as error:
                 raise UsageError(str(error)) from error
-            if ids and self._file.sparse and not any(map(is_image_name, self._file.by_image)):
+            if ids and self._file.has_ids and not any(map(is_image_name, self._file.by_image)):
                 by_path = {
                     str(ids[key]): rows for key, rows in self._file.by_image.items() if key in ids
                 }

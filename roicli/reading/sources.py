@@ -91,7 +91,7 @@ class Sources:
         paths = [] if self.streamed else [Path(argument) for argument in arguments]
         paths = [path for path in paths if not is_marked(path.name)] or paths  # *.jpg takes them in
         self.directories = [path for path in paths if os.path.isdir(path)]
-        self.listed = _list(paths, set(self.directories))
+        self.root, self.listed = _list(paths, set(self.directories))
         if not self.listed and not self.streamed:
             raise UsageError(f"no images in {', '.join(arguments)}")
         self.digest = hashlib.sha256(
@@ -179,6 +179,8 @@ class Sources:
                     "without -print0)"
                 )
             elif (text := os.fsdecode(line).removeprefix("\ufeff").rstrip("\r\n")).strip():
+                if is_image_name(text) and is_marked(text):
+                    continue
                 yield self._from_line(text, f"stdin line {number}")
 
     def _from_line(self, text: str, place: str) -> Input:
@@ -207,13 +209,13 @@ def _streamed(name: str) -> Input:
     return Input(name, path.relative_to(root) if path.name else PurePath("root"), Path(name))
 
 
-def _list(paths: list[Path], directories: set[Path]) -> list[tuple[Path, PurePath]]:
-    """Each image, and its name below the deepest directory that holds every source."""
+def _list(paths: list[Path], directories: set[Path]) -> tuple[str, list[tuple[Path, PurePath]]]:
+    """The deepest directory that holds every source, and each image with its name below that."""
     if not paths:
-        return []
+        return os.getcwd(), []
     folders = [os.path.abspath(path if path in directories else path.parent) for path in paths]
     root = os.path.commonpath(folders)
     files = (
         file for path in paths for file in (images_under(path) if path in directories else [path])
     )
-    return [(file, PurePath(os.path.relpath(file, root))) for file in files]
+    return root, [(file, PurePath(os.path.relpath(file, root))) for file in files]

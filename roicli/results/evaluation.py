@@ -12,7 +12,6 @@ from roicli.reading.examples import Dataset
 from roicli.results.metrics import Curve, Found, best_overlaps, class_curves
 from roicli.results.types import Array, Result
 
-EVALUATION_THRESHOLD = 0.01
 _WORKING_THRESHOLD = 0.5  # `detect`'s default
 
 

@@ -33,7 +33,7 @@ def stored_detections(
             "count as missed"
         )
     numbered = _numbered_classes(dataset, class_list, box_format)
-    found = []
+    found, seen = [], set()
     for example, entry in zip(dataset.examples, entries, strict=True):
         rows = BoxRows(str(path)) if isinstance(entry, InputError) or entry.failed else entry
         try:
@@ -47,8 +47,17 @@ def stored_detections(
             label = extra["label"]
             # In YOLO and COCO a number is never a name, even if the classes are called 1 and 2.
             is_name = str(label) in dataset.classes and rows.box_format not in ("yolo", "xywh")
+            if isinstance(label, int) and not (
+                is_name or label in numbered or dataset.category_ids
+            ):
+                raise UsageError(
+                    f"{rows.place(row)} has class {label}, but the classes are numbered from "
+                    f"{min(numbered, default=0)} to {max(numbered, default=0)}; "
+                    "give their names instead"
+                )
             names.append(str(label) if is_name else numbered.get(label, str(label)))
             scores.append(extra["score"])
+        seen.update(names)
         found.append(
             Found(boxes, label_numbers(names, dataset, "the detections"), np.array(scores, float))
         )
@@ -57,6 +66,9 @@ def stored_detections(
         raise UsageError(
             f"{path}: no detection has one of the classes {', '.join(dataset.classes)}"
         )
+    unknown, absent = seen - set(dataset.classes), set(dataset.classes) - seen
+    if unknown and absent:
+        warn(f"{path} has no {min(absent)!r}, and its {min(unknown)!r} is not among the labels")
     return found
 
 
@@ -74,5 +86,5 @@ def _numbered_classes(dataset: Dataset, class_list: Path, box_format: str | None
     if box_format == "yolo":
         return dict(enumerate(names))
     return dict(zip(dataset.category_ids, dataset.classes, strict=False)) or dict(
-        enumerate(names, start=1)
+        enumerate(names, start=dataset.first_number)
     )

@@ -33,6 +33,7 @@ class SideFiles:
         shard: int = 0,
     ) -> None:
         self._own, self._own_suffix, self._drawings, self._crops = own, own_suffix, drawings, crops
+        self.has_own = own is not None
         self._staging = own.root / f".staged-{shard}" if own else None
         self.common: dict[PurePath, bytes] = {}  # files of the whole run, beside the own ones
         self._last_video: tuple[str, PurePath] | None = None

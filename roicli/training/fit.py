@@ -6,12 +6,13 @@ from pathlib import Path
 
 import torch
 
+from roicli.choices import EVALUATION_THRESHOLD
 from roicli.model.resizing import scale_photo
 from roicli.model.storage import load_weights, save_weights
 from roicli.model.weights import Weights
 from roicli.reading.examples import Dataset
 from roicli.reading.images import read_named_image
-from roicli.results.evaluation import EVALUATION_THRESHOLD, Evaluation, as_found, class_translation
+from roicli.results.evaluation import Evaluation, as_found, class_translation
 from roicli.results.selection import Selection
 from roicli.scene import Scene
 from roicli.training.calibrate import calibrated

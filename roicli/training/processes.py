@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from typing import cast
 
 import torch
 from torch import distributed, nn
@@ -40,8 +41,7 @@ def in_step(module: nn.Module) -> nn.Module:
     if process_rank()[1] == 1:
         return module
     _wrappers.append(nn.parallel.DistributedDataParallel(module))
-    wrapper: nn.Module = weakref.proxy(_wrappers[-1])
-    return wrapper
+    return cast(nn.Module, weakref.proxy(_wrappers[-1]))
 
 
 def process_rank() -> tuple[int, int]:

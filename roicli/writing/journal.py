@@ -16,6 +16,7 @@ from roicli.files import replacing
 
 Key = tuple[str, int | None]
 Render = Callable[[Iterable[bytes]], Iterable[bytes]]
+_DIRECTORY = "working directory"  # from the output's, so that the two can be moved together
 
 
 def record_key(image: str, frame: int | None) -> Key:
@@ -24,7 +25,10 @@ def record_key(image: str, frame: int | None) -> Key:
 
 
 class Journal:
-    """`render` makes the output from the lines; with None, they are the output."""
+    """`render` makes the output from the lines; with None, they are the output.
+
+    A rendered output that `is_finished` has no lines left, so going on means making it again.
+    """
 
     def __init__(
         self, output: Path, render: Render | None, settings: dict[str, Any], resume: bool
@@ -32,18 +36,20 @@ class Journal:
         self._output, self._render = output.resolve(), render
         self._settings = json.loads(json.dumps(settings, default=str))
         self._partial = self._output.with_name(f".{self._output.name.lstrip('.')}.partial")
+        self._directory = os.path.relpath(Path.cwd(), self._output.parent)
         self._stream: BinaryIO | None = None
         self.done: Counter[Key] = Counter()
         self.earlier_failures = 0
         self._kept_bytes = 0
         unfinished = resume and self._partial.exists()
         self.replaces_output = self._output.exists() and self._output.stat().st_size > 0
+        self.is_finished = bool(render) and self.replaces_output and not unfinished
         in_place = render is None and not unfinished and (resume or not self.replaces_output)
         self._path = self._output if in_place else self._partial
         if unfinished or (resume and self.replaces_output):
-            self._check_settings(self._partial if unfinished else self._output)
+            stored = self._checked_settings(self._partial if unfinished else self._output)
             if self._path.exists():
-                self._read_done()
+                self._read_done(stored.get(_DIRECTORY, self._directory))
 
     def append(self, line: bytes) -> None:
         stream = self._open()
@@ -87,7 +93,7 @@ class Journal:
             if not self._kept_bytes:
                 self._remove_partial()
             with replacing(_settings_file(self._path)) as temporary:
-                temporary.write_text(json.dumps(self._settings))
+                temporary.write_text(json.dumps(self._settings | {_DIRECTORY: self._directory}))
             self._stream = self._path.open("ab")
             self._stream.truncate(self._kept_bytes)
             self._keep_permissions(self._path)
@@ -97,7 +103,7 @@ class Journal:
         with self._path.open("rb") as stream:
             yield from stream
 
-    def _check_settings(self, results: Path) -> None:
+    def _checked_settings(self, results: Path) -> dict[str, Any]:
         try:
             stored = dict(json.loads(_settings_file(results).read_bytes()))
         except (OSError, ValueError, TypeError):
@@ -113,8 +119,9 @@ class Journal:
                 f"{self._output} was made with other settings ({details}); drop --resume to start "
                 "again"
             )
+        return stored
 
-    def _read_done(self) -> None:
+    def _read_done(self, directory: str) -> None:
         """A last line that was cut short is dropped, and its image done again."""
         for number, line in enumerate(self._lines(), start=1):
             if not line.endswith(b"\n"):
@@ -126,6 +133,9 @@ class Journal:
                 raise UsageError(
                     f"{self._path}: line {number} is not a record; remove that line"
                 ) from None
+            if directory != self._directory and not os.path.isabs(record["image"]):
+                earlier = os.path.normpath(self._output.parent / directory)
+                raise UsageError(f"{self._output} names its images from {earlier}; resume there")
             self.earlier_failures += "error" in record
             self._kept_bytes += len(line)
 

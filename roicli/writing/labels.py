@@ -1,5 +1,6 @@
 """One image's detections as a VOC or YOLO label file."""
 
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -8,6 +9,7 @@ from roicli.results.types import Result
 from roicli.text import printable
 
 LABEL_SUFFIXES = {"voc": ".xml", "yolo": ".txt"}
+CLASS_LIST = "classes.txt"
 
 
 def voc_xml(result: Result, file_name: str) -> bytes:
@@ -40,6 +42,15 @@ def yolo_text(result: Result) -> bytes:
     return "".join(
         f"{class_id - 1} {' '.join(f'{x:.6f}' for x in row)}\n" for class_id, row in rows
     ).encode()
+
+
+def has_unscored_boxes(path: Path) -> bool:
+    """Whether a label file holds boxes that are not predictions."""
+    content = path.read_bytes() if path.is_file() else b""
+    if path.suffix == LABEL_SUFFIXES["voc"]:
+        return content.count(b"<bndbox") > content.count(b"<score")
+    rows = (line.split() for line in content.splitlines())
+    return any(len(row) >= 5 and len(row) % 2 and row[0].isdigit() for row in rows)
 
 
 def _add(parent: ElementTree.Element, **children: object) -> None:

@@ -9,6 +9,7 @@ from roicli.errors import UsageError
 from roicli.files import replacing
 from roicli.reading.names import marked
 from roicli.writing.drawing import is_own_picture
+from roicli.writing.labels import has_unscored_boxes
 
 _LONGEST_STEM = 180  # bytes; leaves room for a frame, a rank and a label within 255
 
@@ -78,6 +79,17 @@ class OutputTree:
     def write(self, name: PurePath, data: bytes) -> None:
         with replacing(self.place(name)) as temporary:
             temporary.write_bytes(data)
+
+
+class LabelTree(OutputTree):
+    """Predictions replace earlier predictions, and never labels."""
+
+    def place(self, name: PurePath) -> Path:
+        if has_unscored_boxes(path := super().place(name)):
+            raise UsageError(
+                f"{path} holds labels, which predictions must not replace; choose another --output"
+            )
+        return path
 
 
 class PictureTree(OutputTree):

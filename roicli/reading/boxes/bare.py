@@ -33,7 +33,10 @@ def bare_rows(
     elif box_format is None:
         problem = _doubt_about_columns(numbers)
     if rest.shape[1] > 6:
-        problem = f"rows have {numbers.shape[1]} numbers; name the columns in a header line"
+        problem = (
+            f"rows have {numbers.shape[1]} numbers; name the columns in a header line, or for "
+            "YOLO's polygons pass --box-format yolo"
+        )
     if rest.shape[1] > 4:
         found["score"] = rest[:, 4]
     if rest.shape[1] > 5:
@@ -144,6 +147,8 @@ def _doubt_about_columns(numbers: Floats) -> str | None:
 def _by_row(columns: dict[str, Any], count: int, origin: str) -> list[Extras]:
     lists = {}
     for name, values in columns.items():
+        if hasattr(values, "detach"):
+            values = values.detach().cpu().numpy()
         if isinstance(values, np.ndarray):
             # float32 scores would otherwise gain digits that their owner never saw
             short = values.dtype.kind == "f" and (values.astype(np.float32) == values).all()
@@ -152,9 +157,9 @@ def _by_row(columns: dict[str, Any], count: int, origin: str) -> list[Extras]:
                 .ravel()
                 .tolist()
             )
-        if not isinstance(values, list) or len(values) != count:
+        if not isinstance(values, list | tuple) or len(values) != count:
             raise InputError(f"{origin}: there are {count} boxes, but not as many {name}s")
-        lists[name] = values
+        lists[name] = [value.item() if isinstance(value, np.generic) else value for value in values]
     return [
         {name: values[row] for name, values in lists.items() if values[row] is not None}
         for row in range(count)

@@ -13,8 +13,10 @@ from roicli.reading.boxes.bare import bare_file, bare_rows
 from roicli.reading.boxes.named import (
     IMAGE_FIELDS,
     Item,
+    as_items,
     first_present,
     has_box,
+    has_failed,
     named_file,
     named_rows,
     plain_keys,
@@ -76,13 +78,13 @@ def parse_document(document: Any, origin: str, box_format: str | None) -> BoxFil
 
 def record_rows(record: Item, origin: str, box_format: str | None) -> BoxRows | None:
     """The boxes of one image's record, whose keys are plain; None if it lists none."""
-    if record.get("error"):
+    if has_failed(record):
         return unusable_entry(record, origin)
-    boxes = first_present(
-        record, (name for name in _LIST_FIELDS if not isinstance(record.get(name), str))
-    )
+    if "detections" in record and isinstance(record.get("proposals"), str):  # roicli's own record
+        record = {**record, "proposals": None}
+    boxes = first_present(record, _LIST_FIELDS)
     if boxes is None:
-        return named_rows([record], origin, box_format) if has_box(record) else None
+        return named_rows(as_items(record), origin, box_format) if has_box(record) else None
     if isinstance(boxes, list) and (not boxes or isinstance(boxes[0], dict)):
         rows = named_rows(_objects(boxes, origin), origin, box_format)
     else:
@@ -122,7 +124,7 @@ def _from_mapping(document: dict[Any, Any], origin: str, box_format: str | None)
     if isinstance(boxes, list) and boxes and isinstance(boxes[0], np.ndarray):
         return _detectron(record, origin)
     if has_box(record):
-        return named_file([record], origin, box_format)
+        return named_file(as_items(record), origin, box_format)
     if isinstance(first_present(record, IMAGE_FIELDS), str | int):
         return parse_document([document], origin, box_format)
     if rows := record_rows(record, origin, box_format):
@@ -149,6 +151,8 @@ def _coco_annotations(document: Item, origin: str) -> BoxFile:
             )
         names = {key: str(entry.get("file_name", key)) for key, entry in images.items()}
         categories = dict(sorted(categories.items()))
+        if _has_placeholder_category(document):
+            del categories[0]
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"{origin}: not a whole COCO file: an entry lacks or garbles {error}"
@@ -166,11 +170,27 @@ def _coco_annotations(document: Item, origin: str) -> BoxFile:
     )
 
 
+def _has_placeholder_category(document: Item) -> bool:
+    """Roboflow lists the project as category 0, above the real ones, and labels nothing with it."""
+    parents = {
+        entry.get("supercategory") for entry in document.get("categories", []) if entry["id"]
+    }
+    return any(
+        entry["id"] == 0 and entry.get("supercategory") == "none" and entry["name"] in parents
+        for entry in document.get("categories", [])
+    ) and all(entry.get("category_id") != 0 for entry in document.get("annotations", []))
+
+
 def _detectron(record: Item, origin: str) -> BoxFile:
     ids, boxes = first_present(record, ("ids", "indexes")), record["boxes"]
-    scores = first_present(record, _COLUMNS["score"]) or [None] * len(boxes)
+    scores = first_present(record, _COLUMNS["score"])
+    scores = [None] * len(boxes) if scores is None else scores
     box_format = _DETECTRON2_BOX_MODES.get(record.get("bboxmode", 0))
-    if ids is None or not len(ids) == len(boxes) == len(scores) or not box_format:
+    lengths = {
+        len(part) if isinstance(part, list | tuple) or np.ndim(part) else None
+        for part in (ids, boxes, scores)
+    }
+    if len(lengths) > 1 or not box_format:
         raise InputError(
             f"{origin}: expected equally long ids, boxes and scores, in absolute pixels"
         )

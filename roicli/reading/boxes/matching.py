@@ -18,7 +18,7 @@ class ImageMatcher:
 
     def __init__(self, names: Iterable[str], origin: str, base: Path) -> None:
         self._origin = origin
-        self._by_file: dict[str, str] = {}
+        self._by_file: dict[str, list[str]] = defaultdict(list)
         self._files: dict[str, list[str]] = {}
         self._by_parts: dict[Parts, list[str]] = defaultdict(list)
         self._moved: dict[Parts, list[str]] = defaultdict(list)
@@ -31,14 +31,15 @@ class ImageMatcher:
             self._by_parts[parts].append(name)
             files = [os.path.abspath(file) for file in (name, base / name) if os.path.isfile(file)]
             self._files[name] = files
-            self._by_file |= dict.fromkeys(files, name)
+            for file in set(files):
+                self._by_file[file].append(name)
             for length in range(len(parts) if files else 2, len(parts)):
                 self._moved[parts[-length:]].append(name)
 
     def claim(self, image: Path, relative: PurePath) -> str | None:
         """The name that fits `image`, noting it so that two images never share one by accident."""
         file = os.path.abspath(image)
-        name, rank = self._by_file.get(file), _SAME_FILE
+        name, rank = self._named_outright(file), _SAME_FILE
         if name is None:
             name, length = self._longest_match(PurePath(file))
             rank = _SAME_RELATIVE_NAME if length == len(relative.parts) else _SAME_ENDING
@@ -58,6 +59,22 @@ class ImageMatcher:
             )
         return name
 
+    def _named_outright(self, file: str) -> str | None:
+        names = self._by_file.get(file, [])
+        names = [name for name in names if self._files[name][0] == file] or names
+        if not names:
+            return None
+        *folders, last = _folded(PureWindowsPath(names[0]).parts)
+        by_stem = self._by_parts.get((*folders, str(image_id(last))), [])
+        return self._only(list(dict.fromkeys(names + by_stem)))
+
+    def _only(self, names: list[str]) -> str:
+        if len(names) > 1:
+            raise InputError(
+                f"{self._origin}: both {names[0]} and {names[1]} could mean this image"
+            )
+        return names[0]
+
     def _names_another_photo(self, name: str, file: str) -> bool:
         named = self._files[name] if os.path.isfile(file) else []
         return bool(named) and not any(filecmp.cmp(other, file, shallow=False) for other in named)
@@ -66,15 +83,13 @@ class ImageMatcher:
         parts = _folded(file.parts)
         for index in (self._by_parts, self._moved):
             for length in range(len(parts), 0, -1):
-                for last in (parts[-1], str(image_id(parts[-1]))):
-                    names = index.get((*parts[-length:-1], last), [])
-                    exact = [name for name in names if name.endswith(file.name)]
-                    if len(exact or names) > 1:
-                        raise InputError(
-                            f"{self._origin}: both {names[0]} and {names[1]} could mean this image"
-                        )
-                    if names:
-                        return (exact or names)[0], length
+                whole, by_stem = (
+                    index.get((*parts[-length:-1], last), [])
+                    for last in (parts[-1], str(image_id(parts[-1])))
+                )
+                exact = [name for name in whole if name.endswith(file.name)]
+                if names := list(dict.fromkeys((exact or whole) + by_stem)):
+                    return self._only(names), length
         return None, 0
 
 

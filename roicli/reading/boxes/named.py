@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from roicli.errors import InputError
 from roicli.reading.boxes.bare import with_extras
 from roicli.reading.boxes.rows import CONVENTIONS, BoxFile, BoxRows, row_name
-from roicli.reading.names import is_image_name, is_video_name
+from roicli.reading.names import is_image_name, is_video_name, plain_path
 
 # Corners come first: beside them, `width` and `height` are the image's.
 _LAYOUTS = (
@@ -35,8 +35,14 @@ _LAYOUTS = (
             ("xywh", "left top"),
         )
     ),
-    ("xywh", "bboxx bboxy bboxwidth bboxheight"),
 )
+_SPELLINGS = [
+    (layout, [f"{prefix}{name}{unit}" for name in fields.split()])
+    for prefix in ("", "bbox", "box", "bb", "boundingbox")
+    for unit in ("", "px")
+    for layout, fields in _LAYOUTS
+]
+_COORDINATES = {name for _, fields in _SPELLINGS for name in fields}
 IMAGE_FIELDS = (
     "image", "filename", "file", "path", "imagepath", "filepath", "imagename", "img", "imageid",
 )  # fmt: skip
@@ -50,6 +56,7 @@ _EXTRA_FIELDS = {
     "crowd": ("iscrowd",),
 }  # fmt: skip
 _BOX_FIELDS = ("box", "bbox")
+_FALSE = re.compile(r"false|no?|f|[0.,]*", re.IGNORECASE)
 
 Item = Mapping[str, Any]
 
@@ -70,12 +77,38 @@ def first_present(item: Item, names: Iterable[str]) -> Any:
 
 def find_layout(names: Collection[str]) -> tuple[str, list[str]] | None:
     """The layout that these field names spell, and its four fields."""
-    layouts = ((layout, fields.split()) for layout, fields in _LAYOUTS)
-    return next((found for found in layouts if all(name in names for name in found[1])), None)
+    if len(present := _COORDINATES.intersection(names)) < 4:
+        return None
+    return next((found for found in _SPELLINGS if present.issuperset(found[1])), None)
 
 
 def has_box(item: Item) -> bool:
     return any(name in item for name in _BOX_FIELDS) or find_layout(item) is not None
+
+
+def plain_value(value: Any) -> Any:
+    """Arrays, tensors and NumPy's numbers as Python's own."""
+    if isinstance(value, np.float32):  # widening would add digits that its owner never saw
+        return float(str(value))
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def as_items(record: Item) -> list[Item]:
+    """One box, or as many as its fields hold if they are whole columns."""
+    columns = {name: plain_value(value) for name, value in record.items()}
+    layout = find_layout(columns)
+    first = columns[layout[1][0]] if layout else first_present(columns, _BOX_FIELDS)
+    if not isinstance(first, list) or (first and not layout and not isinstance(first[0], list)):
+        return [record]
+    split = {
+        name
+        for name, value in columns.items()
+        if isinstance(value, list) and len(value) == len(first)
+    }
+    return [
+        {name: record[name][row] if name in split else value for name, value in columns.items()}
+        for row in range(len(first))
+    ]
 
 
 def named_file(
@@ -90,9 +123,10 @@ def named_file(
         for name, value in item.items()
         if isinstance(value, str) and is_image_name(value)
     ]
+    spelling = first_spellings()
     for row, item in enumerate(items):
         image = first_present(item, (*IMAGE_FIELDS, *others))
-        groups[None if image is None else str(image)].append(row)
+        groups[None if image is None else spelling(str(image))].append(row)
     if not set(groups) - {None}:
         return BoxFile(named_rows(items, origin, box_format, lines))
     if None in groups:
@@ -106,7 +140,15 @@ def named_file(
         )
         for image, rows in groups.items()
     }
-    return BoxFile(by_image=by_image, sparse="imageid" in items[0] and "bbox" in items[0])
+    has_ids = "imageid" in items[0]
+    is_coco = has_ids and ("bbox" in items[0] or "categoryid" in items[0])
+    return BoxFile(by_image=by_image, sparse=is_coco, has_ids=has_ids)
+
+
+def first_spellings() -> Callable[[str], str]:
+    """Gives `./a.jpg` as `a.jpg` once it has seen that, so that an image's rows stay together."""
+    seen: dict[str, str] = {}
+    return functools.cache(lambda name: seen.setdefault(plain_path(name), name))
 
 
 def named_rows(
@@ -119,14 +161,19 @@ def named_rows(
     items = [_flattened(item) for item in items]
     layout, fields = find_layout(items[0]) or (None, [])
     boxes = [
-        [item.get(name) for name in fields] if layout else first_present(item, _BOX_FIELDS)
+        [plain_value(item.get(name)) for name in fields]
+        if layout
+        else plain_value(first_present(item, _BOX_FIELDS))
         for item in items
     ]
     if boxes == [[None] * 4]:  # how a table lists an image that has no boxes
         return BoxRows(origin)
+    if layout and fields[0].replace("1", "3").replace("0", "3") in set(items[0]) - set(fields):
+        return BoxRows(origin, problem="its fields are a polygon's corners, not a box's")
     if layout and box_format:
         # Plain x and y may be a corner or the centre; other names leave no doubt.
-        possible = ("xywh", "cxcywh") if fields[0] == "x" else (layout,)
+        is_plain = layout == "xywh" and fields[0].removesuffix("px").endswith("x")
+        possible = ("xywh", "cxcywh") if is_plain else (layout,)
         if CONVENTIONS[box_format].layout not in possible:
             return BoxRows(
                 origin,
@@ -152,9 +199,14 @@ def named_rows(
     return with_extras(rows, [_extras(item) for item in items])
 
 
+def has_failed(item: Item) -> bool:
+    """A number called `error` is a measurement."""
+    return isinstance(item.get("error"), str | dict | bool) and bool(item["error"])
+
+
 def unusable_entry(item: Item, origin: str) -> BoxRows | None:
     """Rows that only say why, for an error record or a video's frame."""
-    if item.get("error"):
+    if has_failed(item):
         return BoxRows(origin, problem=f"an earlier step failed: {item['error']}", failed=True)
     if item.get("frame") is not None and is_video_name(str(first_present(item, IMAGE_FIELDS))):
         return BoxRows(origin, problem="boxes for video frames are read from standard input only")
@@ -184,5 +236,12 @@ def _flattened(item: Item) -> Item:
 
 
 def _extras(item: Item) -> dict[str, Any]:
-    found = {name: first_present(item, fields) for name, fields in _EXTRA_FIELDS.items()}
+    if is_image_name(str(item.get("name"))):
+        item = {**item, "name": None}
+    found = {
+        name: plain_value(first_present(item, fields)) for name, fields in _EXTRA_FIELDS.items()
+    }
+    for flag in ("difficult", "crowd"):
+        if isinstance(found[flag], str):
+            found[flag] = not _FALSE.fullmatch(found[flag])
     return {name: value for name, value in found.items() if value is not None}

@@ -124,13 +124,15 @@ class BoxRows:
 class BoxFile:
     """Exactly one of: `single`, for one image; `by_image`; `in_order`, one for each input.
 
-    A `sparse` file cannot list an image that has no boxes.
+    A `sparse` file cannot list an image that has no boxes. With `has_ids`, images may go by
+    COCO's numbers for them.
     """
 
     single: BoxRows | None = None
     by_image: dict[str, BoxRows] = field(default_factory=dict)
     in_order: list[BoxRows] | None = None
     sparse: bool = False
+    has_ids: bool = False
     image_ids: dict[str, int | str] = field(default_factory=dict)
     categories: dict[int, str] = field(default_factory=dict)
 

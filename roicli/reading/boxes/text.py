@@ -5,7 +5,7 @@ import io
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from roicli.reading.boxes.named import (
     IMAGE_FIELDS,
     SCORE_FIELDS,
     find_layout,
+    first_spellings,
     named_file,
     plain_name,
 )
@@ -22,7 +23,16 @@ from roicli.reading.boxes.rows import BoxFile, BoxRows
 from roicli.reading.names import is_image_name
 
 _SEPARATORS = ("\t", ";", ",", "|", " ")
-_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
+# Each mark, how thousands look with it, and the separators beside which it may mean either.
+_THOUSANDS = (
+    (",", re.compile(r"[1-9]\d{0,2},\d{3}"), "\t,| "),
+    (".", re.compile(r"[1-9]\d?\.\d{3}"), "\t;"),
+)
+_COORDINATE_WORD = re.compile(
+    r"(?<![a-z])(c?[xywh]c?|[xy](min|max))(?![a-z])|box.?\d"
+    r"|left|top|right|bottom|width|height|cent(er|re)",
+    re.IGNORECASE,
+)
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 Row = tuple[int, list[str]]
@@ -49,8 +59,9 @@ def parse_table(text: str, origin: str, box_format: str | None) -> BoxFile:
         rows = list(_rows(text, separator))
     except csv.Error as error:
         raise InputError(f"{origin}: {error}") from None
-    if separator not in (";", ","):
-        _refuse_thousands(rows, origin)
+    _refuse_thousands(rows, separator, origin)
+    if box_format == "yolo" and separator == " " and rows and rows[0][1][0].isdigit():
+        rows = [(line, _around_polygon(cells)) for line, cells in rows]
     if rows and plain_name(rows[-1][1][0]) in ("total", "totals", "sum", "average", "mean"):
         raise InputError(
             f"{origin}: line {rows[-1][0]} looks like a spreadsheet's total; delete it"
@@ -63,7 +74,8 @@ def parse_table(text: str, origin: str, box_format: str | None) -> BoxFile:
         if cells[0].startswith("#"):
             continue
         if numbers >= 4:
-            _refuse_unknown_header(rows[:index], len(cells), origin, box_format)
+            if index and not box_format:
+                _refuse_unknown_header(rows[index - 1], len(cells), separator, origin)
             empty_images = [
                 row
                 for row in rows[:index]
@@ -117,31 +129,44 @@ def _number(cell: str) -> float | None:
         return None
 
 
-def _refuse_thousands(rows: list[Row], origin: str) -> None:
-    with_commas = [
-        (line, cell)
-        for line, cells in rows
-        for cell in cells
-        if "," in cell and _number(cell) is not None
-    ]
-    if with_commas and all(_THOUSANDS.fullmatch(cell) for _, cell in with_commas):
-        line, cell = with_commas[0]
+def _refuse_thousands(rows: list[Row], separator: str, origin: str) -> None:
+    for mark, pattern, separators in _THOUSANDS:
+        marked = (
+            (line, cell)
+            for line, cells in (rows if separator in separators else ())
+            for cell in cells
+            if mark in cell and _number(cell) is not None
+        )
+        first = next(marked, None)
+        if first and all(pattern.fullmatch(cell) for _, cell in chain([first], marked)):
+            raise InputError(
+                f"{origin}: line {first[0]}: {first[1]} could be thousands or decimals; save the "
+                "numbers with no thousands separator, or with other than three decimals"
+            )
+
+
+def _refuse_unknown_header(above: Row, width: int, separator: str, origin: str) -> None:
+    """A title is skipped. A header is not, because it may give the numbers another meaning."""
+    line, cells = above
+    # Between spaces, a title may have as many words as there are columns.
+    fills_columns = len(cells) == width and (separator != " " or max(map(len, cells)) <= 2)
+    if fills_columns or sum(bool(_COORDINATE_WORD.search(cell)) for cell in cells) >= 3:
         raise InputError(
-            f"{origin}: line {line}: {cell} could be thousands or decimals; leave out the comma or "
-            "use a point"
+            f"{origin}: line {line}: the columns {_shown(cells)} do not name a box; "
+            "call them x1,y1,x2,y2 or x,y,w,h, or pass --box-format"
         )
 
 
-def _refuse_unknown_header(
-    above: list[Row], width: int, origin: str, box_format: str | None
-) -> None:
-    for line, cells in above[-1:]:
-        short_names = all(len(cell) <= 8 and " " not in cell for cell in cells)
-        if len(cells) == width and short_names and not box_format:
-            raise InputError(
-                f"{origin}: line {line}: the columns {_shown(cells)} do not name a box; "
-                "call them x1,y1,x2,y2 or x,y,w,h, or pass --box-format"
-            )
+def _around_polygon(cells: list[str]) -> list[str]:
+    """YOLO's class, points and perhaps a score become the class, the points' box and the score."""
+    end = len(cells) - (1 - len(cells) % 2)
+    points = [number for cell in cells[1:end] if (number := _number(cell)) is not None]
+    is_tracked_box = len(cells) == 7 and cells[6].isdigit() and cells[6] != "0"
+    if len(points) < max(end - 1, 6) or is_tracked_box or not all(abs(x) < 2 for x in points):
+        return cells
+    (left, right), (top, bottom) = ((min(axis), max(axis)) for axis in (points[::2], points[1::2]))
+    box = ((left + right) / 2, (top + bottom) / 2, right - left, bottom - top)
+    return [cells[0], *map(str, box), *cells[end:]]
 
 
 def _text(cell: str) -> str:
@@ -203,8 +228,9 @@ def _without_header(rows: list[Row], origin: str, box_format: str | None) -> Box
             "Add a header such as label,x1,y1,x2,y2"
         )
     groups: dict[str, list[tuple[int, list[Any], int | str]]] = defaultdict(list)
+    spelling = first_spellings()
     for line, cells in rows:
-        group = groups[_text(cells[0]) if keyed else ""]
+        group = groups[spelling(_text(cells[0])) if keyed else ""]
         if keyed and len(cells) == 1 and is_image_name(cells[0]):
             continue
         numbers = [_number(cell) for cell in cells[keyed : len(cells) - labelled]]

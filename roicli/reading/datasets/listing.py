@@ -1,5 +1,6 @@
 """What a layout's reader finds, before images and labels are checked."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,16 +11,35 @@ from roicli.reading.boxes.text import read_text
 from roicli.reading.names import IMAGE_SUFFIXES, spellings
 
 EVERY_IMAGE = "all"  # as a split's name
+_SPLIT_WORD = re.compile(r"(trainval|train|val|test)(ing|idation|id)?")
 
 
 @dataclass(frozen=True)
 class Listing:
-    """`classes` is empty where the layout lists none; labels may be indices into it."""
+    """`classes` is empty where the layout lists none; labels may be indices into it.
+
+    `files` were read to find the rows, such as a list of the split's images.
+    """
 
     rows: list[tuple[Path, BoxRows]]
     classes: tuple[str, ...] = ()
     category_ids: tuple[int, ...] = ()
     image_ids: dict[Path, int | str] = field(default_factory=dict)
+    files: tuple[Path, ...] = ()
+
+
+def merged(listings: Sequence[Listing], data: Path) -> Listing:
+    """Several splits as one. Their image ids are left out, as each split may count anew."""
+    first, *others = listings
+    if any(
+        (one.classes, one.category_ids) != (first.classes, first.category_ids) for one in others
+    ):
+        raise UsageError(f"{data}: its splits list different classes, so they cannot be joined")
+    if not others:
+        return first
+    rows = {path: own for one in listings for path, own in one.rows}
+    files = tuple(file for one in listings for file in one.files)
+    return Listing(list(rows.items()), first.classes, first.category_ids, files=files)
 
 
 def child(folder: Path, *names: str) -> Path | None:
@@ -41,15 +61,34 @@ def listed_names(path: Path) -> list[str]:
     return list(dict.fromkeys(filter(None, map(str.strip, read_text(path).splitlines()))))
 
 
-def choose_split(
+def split_word(name: str) -> str | None:
+    """`val` for `Validation`, and None for a name that is not a split's."""
+    return match[1] if (match := _SPLIT_WORD.fullmatch(name.casefold())) else None
+
+
+def mentions(name: str, split: str) -> bool:
+    """`instances_val2017` mentions `valid` and `val2017`; `festival` mentions neither."""
+    if word := split_word(split):
+        return word in map(split_word, re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))
+    return name.casefold().endswith(split.casefold())
+
+
+def choose_splits(
     data: Path, available: Iterable[str], split: str | None, defaults: Sequence[str]
-) -> str | None:
-    """None if the dataset has no splits and none was asked for."""
-    names = {name.casefold(): name for name in available}
+) -> list[str]:
+    """One split, or each for `all`. Empty if the dataset has no splits to choose from."""
+    names = sorted(available)
+    if split == EVERY_IMAGE and split not in names:
+        return names
     if not names and split is None:
-        return None
-    wanted = [split.casefold()] if split else defaults
-    if found := next((names[name] for name in wanted if name in names), None):
-        return found
-    choices = f"it has {', '.join(sorted(names.values())[:12])}" if names else "it has no splits"
+        return []
+    wanted = [split] if split else defaults
+    for one in wanted:
+        found = [name for name in names if name.casefold() == one.casefold()]
+        found = found or [name for name in names if mentions(name, one)]
+        if len(found) > 1:
+            raise UsageError(f"{data}: the split {one} could be {found[0]} or {found[1]}; name one")
+        if found:
+            return found
+    choices = f"it has {', '.join(names[:12])}" if names else "it has no splits"
     raise UsageError(f"{data}: no split called {' or '.join(wanted)}; {choices}")

@@ -19,7 +19,7 @@ from roicli.reading.images import image_size
 from roicli.reading.proposals import BoxSource, NoEntryError
 
 TRAINING_SPLITS = ("train", "trainval")
-VALIDATION_SPLITS = ("val", "valid", "test")
+VALIDATION_SPLITS = ("val", "test")
 _NEGATIVE_LABELS = ("bg", BACKGROUND)  # keras-frcnn marks hard negatives so
 
 Warn = Callable[[str], None]
@@ -40,8 +40,8 @@ def load_dataset(data: Path, split: str | None, defaults: Sequence[str], warn: W
         ]
     except InputError as error:
         raise UsageError(str(error)) from error
-    label_files = {Path(rows.origin) for _, rows in listing.rows}
-    return Dataset(classes, examples, listing.category_ids, frozenset(label_files))
+    label_files = frozenset({*listing.files, *(Path(rows.origin) for _, rows in listing.rows)})
+    return Dataset(classes, examples, listing.category_ids, label_files, int(not listing.classes))
 
 
 def _listing(data: Path, split: str | None, defaults: Sequence[str]) -> Listing:
@@ -60,7 +60,7 @@ def _listing(data: Path, split: str | None, defaults: Sequence[str]) -> Listing:
     found = {matcher.claim(path, PurePath(path.name)): (path, rows) for path, rows in whole.rows}
     if missing := [name for name in names if name not in found]:
         raise UsageError(f"{file}: {missing[0]} is not in {data} ({len(missing)} missing)")
-    return replace(whole, rows=[found[name] for name in names])
+    return replace(whole, rows=[found[name] for name in names], files=(*whole.files, file))
 
 
 def _label(rows: BoxRows, row: int, listing: Listing) -> str:
@@ -147,7 +147,7 @@ def rows_by_example(
     """Each example's entry among proposals or detections, or why it has none."""
     if not path.exists():
         raise UsageError(f"{path}: no such file or directory of boxes")
-    root = os.path.commonpath([os.path.abspath(photo.parent) for photo in dataset.photos])
+    root = _mirrored_root(dataset.photos, path)
     listed = [(photo, PurePath(os.path.relpath(photo, root))) for photo in dataset.photos]
     ids = {
         str(example.image_id): example.path
@@ -164,6 +164,21 @@ def rows_by_example(
         except InputError as error:
             raise UsageError(str(error)) from error
     return found
+
+
+def _mirrored_root(photos: list[Path], boxes: Path) -> Path:
+    """The photos' directory, or one above it if a directory of boxes mirrors that."""
+    root = Path(os.path.commonpath([os.path.abspath(photo.parent) for photo in photos]))
+    mirrored = (
+        above
+        for above in reversed(root.parents)
+        if _is_apart(boxes / root.relative_to(above), root)
+    )
+    return next(mirrored, root)
+
+
+def _is_apart(folder: Path, photos: Path) -> bool:
+    return folder.is_dir() and not folder.samefile(photos)
 
 
 def with_proposals(dataset: Dataset, path: Path, box_format: str | None) -> Dataset:
