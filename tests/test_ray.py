@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -45,14 +46,11 @@ def test_local_gives_a_plain_runs_records_listens_on_loopback_and_stops(detect, 
             psutil.Process(process.pid),
             *psutil.Process(process.pid).children(recursive=True),
         ]
-        listening = [
-            c.laddr.ip
-            for member in family
-            if member.is_running()
-            for c in member.net_connections()
-            if c.status == "LISTEN"
-        ]
-        assert not any("dashboard.py" in " ".join(member.cmdline()) for member in family)
+        listening = []
+        for member in family:
+            with suppress(psutil.NoSuchProcess):  # Ray's helpers come and go
+                listening += [c.laddr.ip for c in member.net_connections() if c.status == "LISTEN"]
+                assert "dashboard.py" not in " ".join(member.cmdline())
         process.stdin.close()
         assert (process.stdout.read(), process.wait(60)) == (b"", 1)
     assert records == detect(*names).records and Path("o/d/b/x.jpg").exists()

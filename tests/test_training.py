@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from safetensors.torch import save_file
 from tiny import random_layers, shapes_dataset, tiny_weights, voc_xml, write
 from torch.nn import functional
 
+from roicli import Detector
 from roicli.choices import POOL_MODES
 from roicli.model.imagenet import FEATURE_INDICES
 from roicli.model.layers import FloatLayer
@@ -19,8 +21,9 @@ from roicli.model.spec import CONVS, Preprocessing
 from roicli.model.storage import load_weights, save_weights
 from roicli.model.weights import Factor, digest, multiplied_out
 from roicli.reading.datasets.load import load_dataset
-from roicli.training import compress, factorise, targets
-from roicli.training.trainer import Trainer
+from roicli.training import compress, factorise, losses, targets
+from roicli.training.start import adapt
+from roicli.training.trainer import Recipe, Trainer
 from roicli.training.views import make_view
 
 NO_BOXES = torch.zeros(0, 4)
@@ -79,9 +82,9 @@ def test_training_learns_to_find_shapes(cli, train, device):
     assert cli("eval", "data", "--weights", "w", "--format", "json").record["map50"] > 0.7
 
 
-@pytest.mark.parametrize("tune_from", ["none", "conv4_1"])
-def test_a_killed_run_ends_where_the_unbroken_one_does(train, monkeypatch, tune_from):
-    options = ("--epochs", 3, "--tune-from", tune_from, "--pool", "all", "--val-split", "val")
+@pytest.mark.parametrize("recipe", ["--tune-from none", "--tune-from conv4_1 --hard-examples"])
+def test_a_killed_run_ends_where_the_unbroken_one_does(train, monkeypatch, recipe):
+    options = ("--epochs", 3, *recipe.split(), "--pool", "all", "--val-split", "val")
     train("-o", "whole", *options)
     backpropagate = Trainer.backpropagate
 
@@ -136,6 +139,36 @@ def test_training_on_own_proposals(train):
         "003.png: p.json has no entry"
         in train("-o", "w", "-p", write("p.json", json.dumps(boxes))).err
     )
+
+
+def test_mining_weighs_regions_by_the_heads_scores_and_adds_their_moved_boxes(monkeypatch, device):
+    shapes_dataset("data", train=1)
+    dataset = load_dataset(Path("data"), "train", (), print)
+    start = adapt(tiny_weights(), dataset, 0)
+    start = start.with_layers(
+        {name: tiny_weights().layers[name] for name in ("cls_score", "bbox_pred")}
+    )
+    seen = []
+
+    def spy(regions, *labels_and_hardness):
+        seen.append((regions, labels_and_hardness[-1]))
+        return targets.region_targets(regions, *labels_and_hardness)
+
+    monkeypatch.setattr(losses, "region_targets", spy)
+    recipe = Recipe(1, batch_size=1, precision="fp32", hard_examples=True)
+    trainer = Trainer(start, dataset, recipe, torch.device(device))
+    boxes = torch.tensor([[0.0, 0, 60, 60], [50, 20, 120, 90], [10, 40, 40, 80]])
+    view = replace(trainer.views(0)[0], proposals=boxes)
+    trainer.backpropagate(0, [view])
+
+    ((regions, hardness),) = seen
+    detector = Detector(start, precision="fp32", device="cpu")
+    expected = detector.detect(view.pixels.numpy(), regions[-6:-3], "xyxy").regions
+    scores, classes = expected.scores[:, 1:].max(1), expected.scores[:, 1:].argmax(1) + 1
+    assert sorted(regions[-6:-3].tolist()) == sorted(boxes.tolist())
+    np.testing.assert_allclose(hardness[-6:-3], scores + 0.02, atol=5e-3)
+    moved = expected.boxes[range(3), classes][np.argsort(-scores)]
+    np.testing.assert_allclose(regions[-3:], moved, atol=0.2)
 
 
 def test_a_diverging_loss_stops_and_names_its_images(train):
@@ -306,6 +339,7 @@ def test_targets_follow_the_papers_rules(seed):
 
 GRADIENTS = """
 import os, sys, torch
+from dataclasses import replace
 from pathlib import Path
 from roicli.model.storage import load_weights
 from roicli.reading.datasets.load import load_dataset
