@@ -238,6 +238,8 @@ def test_no_file_runs_code():
         ("x;y;w;h\n1.100;20;40;40", "thousands"),
         ("x1,y1,x2,y2,x3,y3,x4,y4\n1,1,9,1,9,9,1,9", "polygon"),
         ('{"image": "a.jpg", "boxes": "[[1, 2, 50, 60]]"}', "rows of 4 numbers"),
+        ("x,y,w,h\n#DIV/0!,20,40,40\n10,10,50,50", "line 2"),
+        ("10,10,50,50\n#N/A,20,40,40", "line 2"),
         ("dog 10 10 50 50", "image or a label"),
         ("0.9 10 20 50 60", "score seems to come before"),
         ("10\t10\t1,250\t50", "thousands"),

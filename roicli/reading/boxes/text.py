@@ -33,6 +33,8 @@ _COORDINATE_WORD = re.compile(
     r"|left|top|right|bottom|width|height|cent(er|re)",
     re.IGNORECASE,
 )
+# A spreadsheet writes #N/A or #DIV/0! where a number should be, and that row must not vanish.
+_COMMENT = re.compile(r"#(?!N/A$|[A-Z]+(/0)?[!?]$)")
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 Row = tuple[int, list[str]]
@@ -71,7 +73,7 @@ def parse_table(text: str, origin: str, box_format: str | None) -> BoxFile:
             names = names[separator == " " and cells[0] == "#" :]  # as numpy.savetxt writes it
             return _with_header(names, _uncommented(rows[index + 1 :]), origin, box_format)
         numbers = sum(_number(cell) is not None for cell in cells)
-        if cells[0].startswith("#"):
+        if _COMMENT.match(cells[0]):
             continue
         if numbers >= 4:
             if index and not box_format:
@@ -108,7 +110,7 @@ def _uncommented(rows: list[Row]) -> list[Row]:
     return [
         (line, cells)
         for line, cells in rows
-        if not cells[0].startswith("#") or is_image_name(cells[0])
+        if not _COMMENT.match(cells[0]) or is_image_name(cells[0])
     ]
 
 
