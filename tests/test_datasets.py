@@ -176,7 +176,7 @@ def test_every_layout_has_all_and_lists_and_either_word_for_val(layouts, data):
 
 
 def test_a_split_is_a_whole_word(layouts):
-    Path("keras/train.txt").rename("keras/festival_train.txt")
+    Path("keras/train.txt").rename("keras/festival_train_val.txt")
     Path("keras/val.txt").rename("keras/holdoutTest.txt")
     dataset = load_dataset(Path("keras"), None, VALIDATION_SPLITS, print)
     assert list(stems_and_labels(dataset)) == ["003", "004"]

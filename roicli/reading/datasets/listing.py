@@ -67,9 +67,10 @@ def split_word(name: str) -> str | None:
 
 
 def mentions(name: str, split: str) -> bool:
-    """`instances_val2017` mentions `valid` and `val2017`; `festival` mentions neither."""
+    """`instances_val2017` mentions `valid` and `val2017`; `festival` and `train_val` do not."""
     if word := split_word(split):
-        return word in map(split_word, re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))
+        words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+        return "".join(dict.fromkeys(filter(None, map(split_word, words)))) == word
     return name.casefold().endswith(split.casefold())
 
 
