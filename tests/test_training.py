@@ -10,7 +10,7 @@ import slow
 import torch
 from PIL import Image
 from safetensors.torch import save_file
-from tiny import random_layers, shapes_dataset, tiny_weights, voc_xml, write
+from tiny import picture, random_layers, shapes_dataset, tiny_weights, voc_xml, write
 from torch.nn import functional
 
 from roicli import Detector
@@ -169,6 +169,33 @@ def test_mining_weighs_regions_by_the_heads_scores_and_adds_their_moved_boxes(mo
     np.testing.assert_allclose(hardness[-6:-3], scores + 0.02, atol=5e-3)
     moved = expected.boxes[range(3), classes][np.argsort(-scores)]
     np.testing.assert_allclose(regions[-3:], moved, atol=0.2)
+
+
+def test_new_classes_and_anchors_start_from_the_old_ones():
+    shapes_dataset("data", train=4)
+    dataset = replace(load_dataset(Path("data"), "train", (), print), classes=("Dog", "owl"))
+    old = tiny_weights()
+    before, after = (
+        Detector(weights, precision="fp32", device="cpu").encode(picture())
+        for weights in (old, adapt(old, dataset, 0))
+    )
+    was, now = (scene.detect([[5, 5, 80, 70]]).regions for scene in (before, after))
+    for old_values, values in ((was.logits[0], now.logits[0]), (was.deltas[0], now.deltas[0])):
+        background, cat, dog = old_values
+        np.testing.assert_allclose(values, [background, dog, (cat + dog) / 2], atol=1e-5)
+
+    def first_cells_boxes(scene):
+        network = scene.encoded.network
+        logits, deltas = network.rpn(scene.encoded.maps)
+        return np.array(
+            [
+                [logits[row], *slow.decode(anchor, deltas[row].tolist())]
+                for row, anchor in enumerate(network.spec.rpn.anchors)
+            ]
+        )
+
+    distances = np.abs(first_cells_boxes(after)[:, None] - first_cells_boxes(before)).max(2)
+    assert distances.shape == (15, 3) and distances.min(1).max() < 1e-3
 
 
 def test_a_diverging_loss_stops_and_names_its_images(train):

@@ -4,11 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from roicli.choices import BACKGROUND
 from roicli.model.resizing import zoom_for
 from roicli.model.spec import STRIDE, BoxCoding, Preprocessing, Rpn
 from roicli.model.weights import Factor, Layer, Weights
+from roicli.ops.boxes import sizes
 from roicli.reading.examples import Dataset
 
 _RATIOS = (0.5, 1.0, 2.0)
@@ -34,7 +36,7 @@ def fit_anchors(dataset: Dataset, rules: Preprocessing) -> tuple[tuple[float, ..
 
 
 def adapt(weights: Weights, dataset: Dataset, seed: int) -> Weights:
-    """Keeps every layer that still fits, and the output rows of classes that the two share."""
+    """Keeps every layer that still fits. New outputs start from the old ones most like them."""
     generator = torch.Generator().manual_seed(seed)
 
     def fresh(std: float, *shape: int, bias: float = 0.0) -> Layer:
@@ -43,22 +45,27 @@ def adapt(weights: Weights, dataset: Dataset, seed: int) -> Weights:
     spec, layers = weights.spec, {}
     classes = (BACKGROUND, *dataset.classes)
     # Training knows one box convention; a converted model's output layers follow another.
-    native = spec.coding == BoxCoding()
+    reusable = bool(spec.classes) and spec.coding == BoxCoding()
     rpn = spec.rpn
     if rpn is None:
         channels = len(weights.layers["conv5_3"][-1].weight)
         layers["rpn_conv"] = fresh(0.01, max(channels // 2, 8), channels, 3, 3)
-    if rpn is None or not native or set(classes) != set(spec.classes):
+    if rpn is None or not reusable or set(classes) != set(spec.classes):
         rpn = Rpn(fit_anchors(dataset, spec.preprocessing))
-        hidden = len((weights.layers | layers)["rpn_conv"][-1].weight)
-        layers["rpn_score"] = fresh(0.01, len(rpn.anchors), hidden, 1, 1, bias=-2.0)
-        layers["rpn_delta"] = fresh(0.002, 4 * len(rpn.anchors), hidden, 1, 1)
+        if spec.rpn and reusable:
+            layers |= _for_new_anchors(weights, spec.rpn, rpn)
+        else:
+            hidden = len((weights.layers | layers)["rpn_conv"][-1].weight)
+            layers["rpn_score"] = fresh(0.01, len(rpn.anchors), hidden, 1, 1, bias=-2.0)
+            layers["rpn_delta"] = fresh(0.002, 4 * len(rpn.anchors), hidden, 1, 1)
 
     width = len(weights.layers["fc7"][-1].weight)
     for name, std, rows in (("cls_score", 0.005, 1), ("bbox_pred", 0.002, 4)):
-        layers[name] = fresh(std, rows * len(classes), width)
-        if native and len(set(classes) & set(spec.classes)) > 1:
-            _copy_shared_rows(weights.layers[name][0], spec.classes, layers[name][0], classes)
+        layers[name] = (
+            _for_new_classes(weights.layers[name], spec.classes, classes)
+            if reusable
+            else fresh(std, rows * len(classes), width)
+        )
     spec = replace(
         spec,
         classes=classes,
@@ -71,13 +78,37 @@ def adapt(weights: Weights, dataset: Dataset, seed: int) -> Weights:
     return replace(weights.with_layers(layers), spec=spec)
 
 
-def _copy_shared_rows(
-    old: Factor, old_classes: tuple[str, ...], new: Factor, classes: tuple[str, ...]
-) -> None:
-    assert old.bias is not None and new.bias is not None
-    for source, target in ((old.float_weight(), new.weight), (old.bias, new.bias)):
-        for index, name in enumerate(classes):
-            if name in old_classes:
-                target.view(len(classes), -1)[index] = source.reshape(len(old_classes), -1)[
-                    old_classes.index(name)
-                ]
+def _grouped(layer: Layer, groups: int) -> tuple[Tensor, Tensor]:
+    """An output layer's weight and bias, with one entry for each class or anchor."""
+    (factor,) = layer
+    assert factor.bias is not None
+    return factor.float_weight().unflatten(0, (groups, -1)), factor.bias.float().view(groups, -1)
+
+
+def _ungrouped(weight: Tensor, bias: Tensor) -> Layer:
+    return (Factor(weight.flatten(0, 1), bias.flatten()),)
+
+
+def _for_new_classes(layer: Layer, old: tuple[str, ...], new: tuple[str, ...]) -> Layer:
+    """A known class keeps its rows. Any other starts as the mean of the old objects."""
+    rows = {name.casefold(): row for row, name in enumerate(old)}
+    chosen = [old.index(name) if name in old else rows.get(name.casefold(), -1) for name in new]
+    weight, bias = (
+        torch.cat([part, part[1:].mean(0, keepdim=True)])[chosen]
+        for part in _grouped(layer, len(old))
+    )
+    return _ungrouped(weight, bias)
+
+
+def _for_new_anchors(weights: Weights, old: Rpn, new: Rpn) -> dict[str, Layer]:
+    """Each new anchor proposes the box that the old one nearest in shape did."""
+    old_sizes, new_sizes = (sizes(torch.tensor(rpn.anchors).float()) for rpn in (old, new))
+    nearest = torch.cdist(new_sizes.log(), old_sizes.log()).argmin(1)
+    ratios = old_sizes[nearest] / new_sizes
+    scores, (weight, bias) = (
+        [part[nearest] for part in _grouped(weights.layers[name], len(old.anchors))]
+        for name in ("rpn_score", "rpn_delta")
+    )
+    weight[:, :2] *= ratios[..., None, None, None]
+    bias = torch.cat([bias[:, :2] * ratios, bias[:, 2:] + ratios.log()], 1)
+    return {"rpn_score": _ungrouped(*scores), "rpn_delta": _ungrouped(weight, bias)}
