@@ -198,6 +198,26 @@ def test_new_classes_and_anchors_start_from_the_old_ones():
     assert distances.shape == (15, 3) and distances.min(1).max() < 1e-3
 
 
+def test_two_stages_of_training_are_averaged_and_strangers_are_not(cli, train):
+    train("-o", "first")
+    train("-o", "second", "--weights", "first", "--rate", 20)
+    train("-o", "stranger", "--seed", 1)
+    train("-o", "aligned", "--weights", "first", "--pool", "align")
+
+    def average(other):
+        return cli("average", other, "first", "--calibrate", "data", "-o", "mean")
+
+    assert "neither was trained from the other" in average("stranger").err
+    assert "settings differ" in average("aligned").err
+    assert average("second").code == 0
+    for name in ("fc6", "cls_score"):
+        one, two, mean = (
+            load_weights(Path(file)).layers[name][0].float_weight()
+            for file in ("first", "second", "mean")
+        )
+        assert (mean - (one + two) / 2).abs().max() < (one - two).abs().max() / 10
+
+
 def test_a_diverging_loss_stops_and_names_its_images(train):
     ran = train("-o", "w", "--rate", 1e30)
     assert ran.code == 1 and "not finite at step 2 (data/JPEGImages/" in ran.err

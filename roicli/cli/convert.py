@@ -1,4 +1,4 @@
-"""`roicli convert`, `compress` and `export`: one model file from another."""
+"""`roicli convert`, `compress`, `average` and `export`: one model file from others."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -134,6 +134,36 @@ def compress(
         _report_change(before, after, paths)
         after = _calibrated(after, paths)
     save_weights(after, output)
+    say(f"wrote {output}")
+
+
+def average(
+    first: Annotated[Path, o.argument("FIRST", help="A weights file.")],
+    second: Annotated[Path, o.argument("SECOND", help="One that was trained on from it.")],
+    output: o.WeightsOutput,
+    calibrate: Annotated[
+        Path, o.option(help="Photos to set up int8, or with --split a dataset.", metavar="DIR")
+    ],
+    split: o.Split = None,
+    backbone: o.Backbone = None,
+) -> None:
+    """Average the weights of two stages of training.
+
+    Example: roicli average one.safetensors two.safetensors --calibrate photos/ -o m.safetensors
+    """
+    o.check_output_file(output)
+    photos = _photos(calibrate, split)
+
+    from roicli.model.storage import load_weights, save_weights
+    from roicli.training.average import averaged
+    from roicli.writing.places import Protected
+
+    Protected([first, second, backbone, calibrate, split, *photos]).check(output)
+    try:
+        mean = averaged(load_weights(first, backbone), load_weights(second, backbone))
+    except ValueError as error:
+        raise UsageError(f"{first} and {second} cannot be averaged: {error}") from error
+    save_weights(_calibrated(mean.quantised().with_history(step="average"), photos), output)
     say(f"wrote {output}")
 
 

@@ -32,6 +32,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "train": train.train,
     "eval": evaluate.evaluate,
     "compress": convert.compress,
+    "average": convert.average,
     "convert": convert.convert,
     "export": convert.export,
     "info": inspect.info,
