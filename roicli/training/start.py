@@ -36,7 +36,7 @@ def fit_anchors(dataset: Dataset, rules: Preprocessing) -> tuple[tuple[float, ..
 
 
 def adapt(weights: Weights, dataset: Dataset, seed: int) -> Weights:
-    """Keeps every layer that still fits. New outputs start from the old ones most like them."""
+    """Keeps every layer that still fits, and the output rows of classes that the two share."""
     generator = torch.Generator().manual_seed(seed)
 
     def fresh(std: float, *shape: int, bias: float = 0.0) -> Layer:
@@ -61,11 +61,10 @@ def adapt(weights: Weights, dataset: Dataset, seed: int) -> Weights:
 
     width = len(weights.layers["fc7"][-1].weight)
     for name, std, rows in (("cls_score", 0.005, 1), ("bbox_pred", 0.002, 4)):
-        layers[name] = (
-            _for_new_classes(weights.layers[name], spec.classes, classes)
-            if reusable
-            else fresh(std, rows * len(classes), width)
-        )
+        # Fresh for a new class: the old classes' mean learnt unlike images more slowly.
+        layers[name] = fresh(std, rows * len(classes), width)
+        if reusable and len(set(classes) & set(spec.classes)) > 1:
+            _copy_shared_rows(weights.layers[name][0], spec.classes, layers[name][0], classes)
     spec = replace(
         spec,
         classes=classes,
@@ -79,7 +78,7 @@ def adapt(weights: Weights, dataset: Dataset, seed: int) -> Weights:
 
 
 def _grouped(layer: Layer, groups: int) -> tuple[Tensor, Tensor]:
-    """An output layer's weight and bias, with one entry for each class or anchor."""
+    """An output layer's weight and bias, with one entry for each anchor."""
     (factor,) = layer
     assert factor.bias is not None
     return factor.float_weight().unflatten(0, (groups, -1)), factor.bias.float().view(groups, -1)
@@ -89,15 +88,16 @@ def _ungrouped(weight: Tensor, bias: Tensor) -> Layer:
     return (Factor(weight.flatten(0, 1), bias.flatten()),)
 
 
-def _for_new_classes(layer: Layer, old: tuple[str, ...], new: tuple[str, ...]) -> Layer:
-    """A known class keeps its rows. Any other starts as the mean of the old objects."""
-    rows = {name.casefold(): row for row, name in enumerate(old)}
-    chosen = [old.index(name) if name in old else rows.get(name.casefold(), -1) for name in new]
-    weight, bias = (
-        torch.cat([part, part[1:].mean(0, keepdim=True)])[chosen]
-        for part in _grouped(layer, len(old))
-    )
-    return _ungrouped(weight, bias)
+def _copy_shared_rows(
+    old: Factor, old_classes: tuple[str, ...], new: Factor, classes: tuple[str, ...]
+) -> None:
+    assert old.bias is not None and new.bias is not None
+    for source, target in ((old.float_weight(), new.weight), (old.bias, new.bias)):
+        for index, name in enumerate(classes):
+            if name in old_classes:
+                target.view(len(classes), -1)[index] = source.reshape(len(old_classes), -1)[
+                    old_classes.index(name)
+                ]
 
 
 def _for_new_anchors(weights: Weights, old: Rpn, new: Rpn) -> dict[str, Layer]:
