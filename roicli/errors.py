@@ -1,4 +1,13 @@
-"""The two kinds of mistake that are the user's to mend. Any other exception is a bug."""
+"""The two kinds of mistake that are the user's to mend. Any other exception is a bug.
+
+A message names an option as Python does, in backticks: `size=`, `tile=True`, `precision='fp32'`.
+The command line passes it through `with_flags`, so there it reads --size, --tile and so on.
+"""
+
+import re
+
+_KEYWORD = re.compile(r"`([a-z_]+)=([^`]*)`")
+_FLAG_OF_KEYWORD = {"family": "from"}  # a reserved word in Python
 
 
 class RoicliError(Exception):
@@ -11,3 +20,15 @@ class UsageError(RoicliError):
 
 class InputError(RoicliError):
     """One input cannot be used; the others still can (exit code 1)."""
+
+
+def with_flags(message: object) -> str:
+    """A message with its keywords spelled as the command line's flags."""
+
+    def flag(match: re.Match[str]) -> str:
+        name, value = _FLAG_OF_KEYWORD.get(match[1], match[1]).replace("_", "-"), match[2]
+        if value == "False":
+            return f"--no-{name}"
+        return f"--{name}" if value in ("", "True") else f"--{name} " + value.strip("'\"")
+
+    return _KEYWORD.sub(flag, str(message))

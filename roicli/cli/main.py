@@ -13,7 +13,7 @@ import typer
 from roicli.cli import convert, detect, evaluate, features, inspect, train
 from roicli.errors import InputError, UsageError
 from roicli.model.memory import reuse_freed_memory
-from roicli.writing.terminal import say
+from roicli.writing.terminal import say, showing_reports
 
 # Plain help: the boxed kind takes longer to import than everything else that --help needs.
 app = typer.Typer(
@@ -65,9 +65,9 @@ def _root(
 def run(arguments: Sequence[str]) -> int:
     """Runs one command and returns its exit code."""
     try:
-        return int(
-            app(list(arguments) or ["--help"], prog_name="roicli", standalone_mode=False) or 0
-        )
+        with showing_reports():
+            code = app(list(arguments) or ["--help"], prog_name="roicli", standalone_mode=False)
+        return int(code or 0)
     except SystemExit as stop:
         # Typer turns a closed pipe into exit code 1; a reader that has enough is no failure.
         return 0 if isinstance(stop.__context__, BrokenPipeError) else int(stop.code or 0)

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from roicli.detector import Detector
-from roicli.errors import InputError
+from roicli.errors import InputError, with_flags
 from roicli.model.resizing import zoom_for
 from roicli.model.spec import STRIDE
 from roicli.reading.images import ImageSource, read_image
@@ -42,7 +42,8 @@ class Outcome:
 
 
 def failure(item: Input, error: object) -> Outcome:
-    return Outcome(to_line(_identity(item) | {"error": str(error)}), error=str(error))
+    message = with_flags(error)
+    return Outcome(to_line(_identity(item) | {"error": message}), error=message)
 
 
 def _identity(item: Input) -> Record:

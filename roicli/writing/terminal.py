@@ -1,22 +1,47 @@
 """What a person reads: tables on stdout; messages and progress on stderr."""
 
 import json
+import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
+from roicli import reporting
+from roicli.errors import with_flags
 from roicli.text import printable
 
 Item = TypeVar("Item")
 
 
 def say(message: object) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    print(printable(with_flags(message)), file=sys.stderr, flush=True)
 
 
 def warn(message: object) -> None:
     say(f"warning: {message}")
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        (warn if record.levelno >= logging.WARNING else say)(record.getMessage())
+
+
+@contextmanager
+def showing_reports() -> Iterator[None]:
+    """Puts the library's notes, warnings and progress on stderr."""
+    logger, handler = reporting.logger, _Messages()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        with reporting.progress_shown_by(progress):
+            yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
 
 
 def table(rows: Sequence[Sequence[object]], header: Sequence[str], left_columns: int = 1) -> str:

@@ -1,0 +1,49 @@
+"""How the library tells what it is doing without printing.
+
+Notes and warnings go to the `roicli` logger. Progress goes nowhere until a display is set, which
+only the command line does.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Advance = Callable[..., None]
+Display = Callable[[str, int | None, int], AbstractContextManager[Advance]]
+
+logger = logging.getLogger("roicli")
+logger.addHandler(logging.NullHandler())
+_display: ContextVar[Display | None] = ContextVar("display", default=None)
+
+
+def note(message: str) -> None:
+    logger.info(message)
+
+
+def warn(message: str) -> None:
+    logger.warning(message)
+
+
+@contextmanager
+def progress_shown_by(display: Display) -> Iterator[None]:
+    token = _display.set(display)
+    try:
+        yield
+    finally:
+        _display.reset(token)
+
+
+def progress(title: str, total: int | None, done: int = 0) -> AbstractContextManager[Advance]:
+    """A block of `total` steps. It yields `advance(note="")`, to call after each."""
+    display = _display.get()
+    return display(title, total, done) if display else nullcontext(lambda note="": None)
+
+
+def track(items: Sequence[Item], title: str) -> Iterator[Item]:
+    with progress(title, len(items)) as advance:
+        for item in items:
+            yield item
+            advance()
