@@ -21,7 +21,7 @@ def loosened(truth: np.ndarray, example: Example, rng: np.random.Generator) -> n
 
 
 def main() -> None:
-    dataset, detector = load_dataset(Path(sys.argv[1]), sys.argv[2], (), print), Detector()
+    dataset, detector = load_dataset(Path(sys.argv[1]), sys.argv[2], ()), Detector()
 
     def before_and_after(numbered: tuple[int, Example]) -> np.ndarray:
         rng, example = np.random.default_rng(numbered[0]), numbered[1]

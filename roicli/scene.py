@@ -11,8 +11,7 @@ from roicli.errors import InputError, UsageError
 from roicli.model.encoded import EncodedImage
 from roicli.model.tiles import TiledImage
 from roicli.ops.boxes import clip, encode
-from roicli.reading.boxes.documents import any_rows
-from roicli.reading.boxes.rows import CONVENTIONS, BoxRows
+from roicli.reading.boxes import CONVENTIONS, BoxRows, any_rows
 from roicli.results.selection import Selection, select
 from roicli.results.types import Array, Detections, Features, Proposals, Regions, Result
 

@@ -12,10 +12,8 @@ from roicli.reading.datasets.load import TRAINING_SPLITS, VALIDATION_SPLITS, loa
 NAMES = ["blue", "red"]
 
 
-def load(data, split=None, warnings=None):
-    return load_dataset(
-        Path(data), split, TRAINING_SPLITS, ([] if warnings is None else warnings).append
-    )
+def load(data, split=None, **options):
+    return load_dataset(Path(data), split, TRAINING_SPLITS, **options)
 
 
 @pytest.fixture
@@ -116,18 +114,17 @@ def test_a_class_index_is_not_taken_for_a_name(cli):
     assert cli("eval", "d", "--detections", "found", "--format", "json").record["map50"] == 1
 
 
-def test_labels_as_they_come():
+def test_labels_as_they_come(caplog):
     photo("d/a.jpg"), photo("d/b.JPG")
     (
         write("d/a.xml", voc_xml([("dog", 0, 0, 500, 50), ("dog", 7, 7, 7, 7)])),
         write("d/b.xml", voc_xml([])),
     )
-    warnings = []
-    assert [example.boxes.tolist() for example in load("d", warnings=warnings).examples] == [
+    assert [example.boxes.tolist() for example in load("d").examples] == [
         [[0, 0, 120, 50]],
         [],
     ]
-    assert warnings == ["d/a.xml: row 1 has no area inside the image and is dropped"]
+    assert caplog.messages == ["d/a.xml: row 1 has no area inside the image and is dropped"]
 
 
 def test_keras_hard_negatives_are_background():
@@ -178,7 +175,7 @@ def test_every_layout_has_all_and_lists_and_either_word_for_val(layouts, data):
 def test_a_split_is_a_whole_word(layouts):
     Path("keras/train.txt").rename("keras/festival_train_val.txt")
     Path("keras/val.txt").rename("keras/holdoutTest.txt")
-    dataset = load_dataset(Path("keras"), None, VALIDATION_SPLITS, print)
+    dataset = load_dataset(Path("keras"), None, VALIDATION_SPLITS)
     assert list(stems_and_labels(dataset)) == ["003", "004"]
     shutil.copy("coco/annotations/instances_train2017.json", "coco/annotations/a_val2014.json")
     assert list(stems_and_labels(load("coco", "val2017"))) == ["003", "004"]

@@ -55,7 +55,7 @@ def test_a_version_1_weights_file_gives_what_it_always_gave():
 def test_a_version_1_checkpoint_opens_whole_and_trains_on():
     shapes_dataset("data", train=4)
     checkpoint = Checkpoint.load(STORED / "checkpoint-1.safetensors", None)
-    dataset = load_dataset(Path("data"), "train", (), print)
+    dataset = load_dataset(Path("data"), "train", ())
     trainer = Trainer(
         checkpoint.start, dataset, Recipe(2, tune_from="conv5_3"), torch.device("cpu")
     )

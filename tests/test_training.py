@@ -143,7 +143,7 @@ def test_training_on_own_proposals(train):
 
 def test_mining_weighs_regions_by_the_heads_scores_and_adds_their_moved_boxes(monkeypatch, device):
     shapes_dataset("data", train=1)
-    dataset = load_dataset(Path("data"), "train", (), print)
+    dataset = load_dataset(Path("data"), "train", ())
     start = adapt(tiny_weights(), dataset, 0)
     start = start.with_layers(
         {name: tiny_weights().layers[name] for name in ("cls_score", "bbox_pred")}
@@ -173,7 +173,7 @@ def test_mining_weighs_regions_by_the_heads_scores_and_adds_their_moved_boxes(mo
 
 def test_known_classes_and_new_anchors_start_from_the_old_ones():
     shapes_dataset("data", train=4)
-    dataset = replace(load_dataset(Path("data"), "train", (), print), classes=("dog", "owl"))
+    dataset = replace(load_dataset(Path("data"), "train", ()), classes=("dog", "owl"))
     old = tiny_weights()
     before, after = (
         Detector(weights, precision="fp32", device="cpu").encode(picture())
@@ -342,7 +342,7 @@ def test_matrices_are_factorised_optimally():
 @pytest.mark.parametrize("augment", [False, True])
 def test_boxes_follow_their_objects_through_flips_and_crops(augment):
     shapes_dataset("data", train=1)
-    (example,) = load_dataset(Path("data"), "train", (), print).examples
+    (example,) = load_dataset(Path("data"), "train", ()).examples
     for seed in range(20):
         view = make_view(example, Preprocessing(short_side=192), augment, seed)
         for (left, top, right, bottom), label in zip(
@@ -393,7 +393,7 @@ from roicli.reading.datasets.load import load_dataset
 from roicli.training.processes import joined
 from roicli.training.start import adapt
 from roicli.training.trainer import Recipe, Trainer
-dataset = load_dataset(Path("data"), "train", (), print)
+dataset = load_dataset(Path("data"), "train", ())
 with joined(torch.device("cpu")) as device:
     recipe = Recipe(1, batch_size=4, tune_from="conv5_1", precision="fp32")
     trainer = Trainer(adapt(load_weights(Path(sys.argv[1])), dataset, 0), dataset, recipe, device)

@@ -218,7 +218,7 @@ def _photos(place: Path, split: str | None) -> list[Path]:
     from roicli.reading.sources import images_under
 
     if split:
-        return load_dataset(place, split, TRAINING_SPLITS, warn).photos
+        return load_dataset(place, split, TRAINING_SPLITS).photos
     photos = []
     for path in images_under(place) if place.is_dir() else ():
         try:

@@ -84,9 +84,10 @@ def detect(
         o.check_writable(directory)
 
     from roicli.cli.batch import Batch, Destination, results_directory
+    from roicli.reading.names import CLASS_LIST
     from roicli.running.side_files import SideFiles
     from roicli.running.tasks import DetectTask
-    from roicli.writing.labels import CLASS_LIST, LABEL_SUFFIXES
+    from roicli.writing.labels import LABEL_SUFFIXES
     from roicli.writing.places import LabelTree, PictureTree
 
     options = {

@@ -65,7 +65,7 @@ def evaluate(
 
     from roicli.reading.datasets.load import VALIDATION_SPLITS, load_dataset, with_proposals
 
-    dataset = load_dataset(data, split, VALIDATION_SPLITS, warn)
+    dataset = load_dataset(data, split, VALIDATION_SPLITS)
 
     from roicli.cli.batch import warn_if_untrained_mode
     from roicli.detector import Detector

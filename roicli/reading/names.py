@@ -9,6 +9,7 @@ IMAGE_SUFFIXES = (
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv")
 # Marks a drawing or crop that lies among the photos, so that no later run takes it for one.
 OUTPUT_MARK = ".roicli"
+CLASS_LIST = "classes.txt"  # names the classes of the YOLO label files beside it, one on each line
 
 
 def is_image_name(name: str) -> bool:

@@ -10,9 +10,7 @@ from pathlib import Path, PurePath
 from typing import BinaryIO
 
 from roicli.errors import InputError, UsageError
-from roicli.reading.boxes.documents import record_rows
-from roicli.reading.boxes.named import plain_keys
-from roicli.reading.boxes.rows import BoxFile, BoxRows
+from roicli.reading.boxes import BoxFile, BoxRows, plain_keys, record_rows
 from roicli.reading.names import is_image_name, is_marked, is_video_name
 from roicli.reading.proposals import BoxSource
 from roicli.reading.video import Frame, FrameFinder, read_frames

@@ -11,6 +11,7 @@ from roicli.reading.boxes.rows import BoxRows
 from roicli.reading.datasets.listing import listed_names
 from roicli.reading.datasets.load import rows_by_example
 from roicli.reading.examples import Dataset
+from roicli.reading.names import CLASS_LIST
 from roicli.results.evaluation import label_numbers
 from roicli.results.metrics import Found
 
@@ -18,7 +19,7 @@ from roicli.results.metrics import Found
 def stored_detections(
     dataset: Dataset, path: Path, box_format: str | None, warn: Callable[[str], None]
 ) -> list[Found]:
-    class_list = path / "classes.txt"
+    class_list = path / CLASS_LIST
     if class_list.is_file():
         box_format = box_format or "yolo"
     entries = rows_by_example(dataset, path, box_format)

@@ -9,7 +9,6 @@ from roicli.results.types import Result
 from roicli.text import printable
 
 LABEL_SUFFIXES = {"voc": ".xml", "yolo": ".txt"}
-CLASS_LIST = "classes.txt"
 
 
 def voc_xml(result: Result, file_name: str) -> bytes:

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path, PurePath
 
@@ -17,25 +17,29 @@ from roicli.reading.datasets.listing import EVERY_IMAGE, Listing, listed_names
 from roicli.reading.examples import Dataset, Example
 from roicli.reading.images import image_size
 from roicli.reading.proposals import BoxSource, NoEntryError
+from roicli.reporting import warn
 
 TRAINING_SPLITS = ("train", "trainval")
 VALIDATION_SPLITS = ("val", "test")
 _NEGATIVE_LABELS = ("bg", BACKGROUND)  # keras-frcnn marks hard negatives so
 
-Warn = Callable[[str], None]
 
+def load_dataset(
+    data: Path, split: str | None, defaults: Sequence[str], *, need_images: bool = True
+) -> Dataset:
+    """`split` is a name, a file that lists images, or another dataset file.
 
-def load_dataset(data: Path, split: str | None, defaults: Sequence[str], warn: Warn) -> Dataset:
-    """`split` is a name, a file that lists images, or another dataset file."""
+    Without `need_images`, an image may be missing if its labels state its size.
+    """
     try:
         listing = _listing(data, split, defaults)
         if not listing.rows:
             raise UsageError(f"{data}: this split has no images")
         classes = _classes(listing)
-        sizes = _sizes([path for path, _ in listing.rows])
+        sizes = _sizes(listing, need_images)
         numbers = {name: number for number, name in enumerate(classes, start=1)}
         examples = [
-            _example(path, rows, size, listing, numbers, warn)
+            _example(path, rows, size, listing, numbers)
             for (path, rows), size in zip(listing.rows, sizes, strict=True)
         ]
     except InputError as error:
@@ -94,11 +98,17 @@ def _classes(listing: Listing) -> tuple[str, ...]:
     return listing.classes or tuple(sorted(set(first_seen) - set(_NEGATIVE_LABELS)))
 
 
-def _sizes(paths: list[Path]) -> list[tuple[int, int]]:
+def _sizes(listing: Listing, need_images: bool) -> list[tuple[int, int]]:
     sizes, faults = [], []
-    for path in paths:
+    for path, rows in listing.rows:
+        width, height = rows.stated_size or (0, 0)
+        is_stated = not need_images and 1 <= min(width, height) <= max(width, height) < 1e9
         try:
-            sizes.append(image_size(path))
+            sizes.append(
+                (round(width), round(height))
+                if is_stated and not path.exists()
+                else image_size(path)
+            )
         except InputError as error:
             faults.append(f"{path}: {error}")
     if faults:
@@ -115,7 +125,6 @@ def _example(
     size: tuple[int, int],
     listing: Listing,
     numbers: dict[str, int],
-    warn: Warn,
 ) -> Example:
     boxes = rows.in_pixels(*size).clip(0, size * 2)
     labels = np.array(

@@ -12,7 +12,7 @@ from roicli.reading.boxes.files import read_box_file
 from roicli.reading.boxes.rows import BoxRows
 from roicli.reading.boxes.text import read_text
 from roicli.reading.datasets.listing import Listing, child, choose_splits, listed_names, split_word
-from roicli.reading.names import plain_path
+from roicli.reading.names import CLASS_LIST, plain_path
 from roicli.reading.sources import images_under
 
 
@@ -32,7 +32,7 @@ def with_config(config_path: Path, split: str | None, defaults: Sequence[str]) -
 
 def class_list(root: Path) -> Path | None:
     """The list of classes in `root`, if its images have YOLO's label files."""
-    path = child(root, "classes.txt", "obj.names")
+    path = child(root, CLASS_LIST, "obj.names")
     is_labelled = path and any(
         _labels(image).is_file() for image in islice(images_under(root), 200)
     )
