@@ -4,15 +4,20 @@ import io
 import os
 import struct
 import warnings
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Protocol, runtime_checkable
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from roicli.errors import InputError
+from roicli.concurrency import map_ahead
+from roicli.errors import InputError, UsageError
 from roicli.extras import require
+from roicli.reporting import progress
+from roicli.text import counted
 
 MAX_PIXELS = 160_000_000  # under the count at which Pillow itself refuses
 # Decoded by Pillow alone: its EPS reader, for one, would start Ghostscript.
@@ -32,7 +37,18 @@ _TURNS: dict[object, Image.Transpose] = {
 warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")  # odd EXIF
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
-ImageSource = str | os.PathLike[str] | bytes | Image.Image | np.ndarray[Any, Any]
+
+@runtime_checkable
+class Tensor(Protocol):
+    """A torch tensor, known by its methods so that reading needs no torch."""
+
+    def detach(self) -> Any: ...
+    def is_floating_point(self) -> bool: ...
+
+
+ImageSource = (
+    str | os.PathLike[str] | bytes | bytearray | Image.Image | np.ndarray[Any, Any] | Tensor
+)
 
 
 @dataclass(frozen=True)
@@ -55,12 +71,15 @@ def read_image(source: ImageSource, enough_side: int | None = None) -> Photo:
             return _decode(_copied(source), None)
         if isinstance(source, np.ndarray):
             return _decode(_from_array(source), None)
-        if not isinstance(source, str | bytes | os.PathLike):
+        if isinstance(source, Tensor):
+            return _decode(_from_array(_tensor_values(source)), None)
+        if not isinstance(source, str | bytes | bytearray | os.PathLike):
             raise InputError(
-                f"an image must be a path, bytes, a PIL image or a NumPy array, "
+                f"an image must be a path, bytes, a PIL image, a NumPy array or a torch tensor, "
                 f"not {type(source).__name__}"
             )
-        with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb") as stream:
+        in_memory = isinstance(source, bytes | bytearray)
+        with io.BytesIO(source) if in_memory else open(source, "rb") as stream:  # type: ignore[arg-type]
             return _decode(_open(stream), enough_side)
     except _DECODING_ERRORS as error:
         raise _explain(error) from error
@@ -72,6 +91,43 @@ def read_named_image(path: Path, enough_side: int | None = None) -> Photo:
         return read_image(path, enough_side)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
+
+
+def check_readable(paths: Sequence[Path]) -> None:
+    """Decodes every image, so that long work finds its bad ones before it starts."""
+
+    def fault(path: Path) -> str | None:
+        try:
+            read_named_image(path, enough_side=1)
+        except InputError as error:
+            return str(error)
+        return None
+
+    faults = []
+    with progress("Checking images", len(paths)) as advance:
+        for found in map_ahead(fault, paths, threads=min(os.cpu_count() or 1, 8), depth=64):
+            faults += [found] if found else []
+            advance()
+    if faults:
+        raise UsageError(
+            f"{counted(len(faults), 'image')} cannot be read and must be replaced or removed: "
+            + "; ".join(faults[:3] + ["..."] * (len(faults) > 3))
+        )
+
+
+def snapshot(image: ImageSource) -> ImageSource:
+    """A private copy of an image that its owner could still change, such as a frame buffer."""
+    if isinstance(image, np.ndarray):
+        return image.copy()
+    if isinstance(image, bytearray):
+        return bytes(image)
+    if isinstance(image, Tensor):
+        copy: Tensor = image.detach().to("cpu", copy=True)
+        return copy
+    if isinstance(image, Image.Image):
+        with suppress(InputError, *_DECODING_ERRORS):  # reading it will say what is wrong
+            return _copied(image)
+    return image
 
 
 def image_size(path: Path) -> tuple[int, int]:
@@ -176,3 +232,11 @@ def _from_array(array: np.ndarray[Any, Any]) -> Image.Image:
     if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))):
         raise InputError(f"an image array must be (height, width, 3) RGB, not {array.shape}")
     return Image.fromarray(_to_8_bit(array))
+
+
+def _tensor_values(tensor: Tensor) -> np.ndarray[Any, Any]:
+    """Channels last. Where either end could be the channels, torchvision's order holds."""
+    values = tensor.detach().cpu()
+    if values.ndim == 3 and values.shape[0] in (1, 3, 4):
+        values = values.permute(1, 2, 0)
+    return np.asarray(values.float() if tensor.is_floating_point() else values)
