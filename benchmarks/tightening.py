@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from roicli import Detector
+from roicli.evaluating.metrics import overlaps
 from roicli.reading.datasets.load import load_dataset
 from roicli.reading.examples import Example
-from roicli.results.metrics import overlaps
 
 
 def loosened(truth: np.ndarray, example: Example, rng: np.random.Generator) -> np.ndarray:

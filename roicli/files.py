@@ -1,10 +1,14 @@
-"""Writing files so that a failure never costs the earlier version."""
+"""Writing files safely: never over an input, never two at once, and never half."""
 
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from roicli.errors import UsageError
+
+_LOCK_SECONDS = 0.5  # outwaits a process that is only looking at the lock, or letting go of it
 
 
 @contextmanager
@@ -17,3 +21,87 @@ def replacing(path: Path) -> Iterator[Path]:
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def hidden_beside(path: Path, suffix: str) -> Path:
+    """The name of a hidden file that belongs to `path`."""
+    return path.with_name(f".{path.name.lstrip('.')}{suffix}")
+
+
+@contextmanager
+def locked(output: Path) -> Iterator[None]:
+    """Refuses a second run on the file `output`. Even a killed process leaves it free."""
+    with holding_lock(hidden_beside(output.resolve(), ".lock"), output):
+        yield
+
+
+@contextmanager
+def holding_lock(lock_file: Path, output: Path) -> Iterator[None]:
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(lock_file, timeout=_LOCK_SECONDS)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise UsageError(
+            f"another run is writing {output}; wait for it to end, or choose another output"
+        ) from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # on Windows, releasing removes it
+            lock_file.unlink()
+        lock.release()
+
+
+def check_output_file(output: Path) -> None:
+    """Refuses at the start what would otherwise fail at the end."""
+    if output.is_dir():
+        raise UsageError(f"{output} is a directory, but this output is a file")
+    check_writable(output.absolute().parent)
+
+
+def check_writable(directory: Path) -> None:
+    existing = next(path for path in (directory, *directory.absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise UsageError(f"cannot write in {existing}: it is not a writable directory")
+
+
+class Protected:
+    """The files that a run reads."""
+
+    def __init__(self, paths: Iterable[str | Path | None] = ()) -> None:
+        self._files: set[tuple[int, int]] = set()
+        self._outputs: dict[tuple[int, int], Path] = {}
+        self.add_all(paths)
+
+    def add_all(self, paths: Iterable[str | Path | None]) -> None:
+        for path in paths:
+            self.add(path)
+
+    def add(self, path: str | Path | None) -> None:
+        if identity := _identity(path):
+            self._files.add(identity)
+            if identity in self._outputs:
+                self.check(self._outputs[identity])
+
+    def __contains__(self, path: Path) -> bool:
+        return _identity(path) in self._files
+
+    def check(self, output: Path) -> None:
+        if output in self:
+            raise UsageError(f"{output} is read by this run, so it cannot be an output too")
+
+    def watch(self, output: Path) -> None:
+        """Checks now, and against every file added later."""
+        self.check(output)
+        if identity := _identity(output):
+            self._outputs[identity] = output
+
+
+def _identity(path: str | Path | None) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path) if path and os.path.isfile(path) else None
+    except OSError:
+        return None
+    return (status.st_dev, status.st_ino) if status else None

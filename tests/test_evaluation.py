@@ -8,8 +8,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from tiny import photo, voc_xml, write
 
+from roicli.evaluating.metrics import Predictions, class_curves
 from roicli.reading.examples import Example
-from roicli.results.metrics import Found, class_curves
 
 
 def test_a_hand_worked_case(cli):
@@ -56,7 +56,7 @@ def test_matching_follows_a_loop(seed):
     example = Example(
         Path(), 99, 99, truths, rng.integers(1, 3, 6), rng.random(6) < 0.3, np.zeros(6, bool)
     )
-    found = Found(
+    found = Predictions(
         rng.uniform(0, 30, (30, 4)) + np.array([0, 0, 50, 50]),
         rng.integers(1, 3, 30),
         rng.random(30),

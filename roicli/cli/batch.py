@@ -11,9 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from roicli.cli.options import check_output_file
 from roicli.detector import Detector
 from roicli.errors import UsageError
+from roicli.files import Protected, check_output_file
 from roicli.model.spec import Spec
 from roicli.model.storage import load_weights, shipped_weights
 from roicli.reading.sources import Sources
@@ -22,7 +22,6 @@ from roicli.running.side_files import SideFiles
 from roicli.running.tasks import Task
 from roicli.text import printable
 from roicli.writing.journal import Journal, Render
-from roicli.writing.places import Protected
 from roicli.writing.terminal import say, warn
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from roicli.cli import options as o
 from roicli.errors import InputError, UsageError
-from roicli.files import replacing
+from roicli.files import Protected, check_output_file, replacing
 from roicli.writing.terminal import say, track, warn
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def convert(
 
     Example: roicli convert VGG16_faster_rcnn_final.caffemodel -o classic.safetensors
     """
-    o.check_output_file(output)
+    check_output_file(output)
     ranks = _ranks(rank)
     sizes = o.parse_numbers(anchor_sizes, "--anchor-sizes") if anchor_sizes else None
     if config and not config.is_file():
@@ -62,7 +62,6 @@ def convert(
     from roicli.model.storage import save_weights
     from roicli.training.calibrate import SAMPLES
     from roicli.training.compress import truncate_head
-    from roicli.writing.places import Protected
 
     Protected(
         [
@@ -107,14 +106,13 @@ def compress(
 
     Example: roicli compress photos/ --weights classic.safetensors -o quick.safetensors
     """
-    o.check_output_file(output)
+    check_output_file(output)
     ranks, paths = _ranks(rank), _photos(photos, split)
 
     from roicli.model.hardware import choose_device
     from roicli.model.storage import save_weights
     from roicli.training.compress import FACTORISED_CONVS, compress_backbone
     from roicli.training.plan import source_weights
-    from roicli.writing.places import Protected
 
     Protected([weights, backbone, photos, *paths]).check(output)
     before = after = source_weights(weights, backbone)
@@ -151,12 +149,11 @@ def average(
 
     Example: roicli average one.safetensors two.safetensors --calibrate photos/ -o m.safetensors
     """
-    o.check_output_file(output)
+    check_output_file(output)
     photos = _photos(calibrate, split)
 
     from roicli.model.storage import load_weights, save_weights
     from roicli.training.average import averaged
-    from roicli.writing.places import Protected
 
     Protected([first, second, backbone, calibrate, split, *photos]).check(output)
     try:
@@ -177,12 +174,11 @@ def export(
 
     Example: roicli export -o second-stage.onnx
     """
-    o.check_output_file(output)
+    check_output_file(output)
 
     from roicli.cli.batch import warn_if_untrained_mode
     from roicli.converting.export import export_onnx
     from roicli.model.storage import load_weights, shipped_weights
-    from roicli.writing.places import Protected
 
     Protected([weights or shipped_weights(), backbone]).check(output)
     model = load_weights(weights, backbone)

@@ -10,6 +10,7 @@ import typer
 from roicli.choices import OutputFormat
 from roicli.cli import options as o
 from roicli.errors import UsageError
+from roicli.files import check_writable
 
 if TYPE_CHECKING:
     from roicli.cli.batch import Batch
@@ -81,14 +82,14 @@ def detect(
     if name == "coco" and sources.has_video:
         raise UsageError("--format coco cannot hold video frames; use jsonl or csv")
     for directory in filter(None, (draw, crops)):
-        o.check_writable(directory)
+        check_writable(directory)
 
     from roicli.cli.batch import Batch, Destination, results_directory
     from roicli.reading.names import CLASS_LIST
     from roicli.running.side_files import SideFiles
     from roicli.running.tasks import DetectTask
+    from roicli.writing.directories import LabelTree, PictureTree
     from roicli.writing.labels import LABEL_SUFFIXES
-    from roicli.writing.places import LabelTree, PictureTree
 
     options = {
         "device": device, "precision": precision, "pool": pool, "size": size, "tile": tile,

@@ -9,12 +9,13 @@ from roicli.choices import EVALUATION_THRESHOLD
 from roicli.cli import options as o
 from roicli.errors import InputError, UsageError
 from roicli.extras import require
+from roicli.files import Protected, check_output_file
 from roicli.writing.terminal import progress, table, warn
 
 if TYPE_CHECKING:
     from roicli.detector import Detector
+    from roicli.evaluating.metrics import Predictions
     from roicli.reading.examples import Dataset, Example
-    from roicli.results.metrics import Found
     from roicli.results.types import Array
 
 
@@ -60,7 +61,7 @@ def evaluate(
     if plot:
         if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise UsageError(f"--plot {plot}: the name must end in .png, .svg or .pdf")
-        o.check_output_file(plot)
+        check_output_file(plot)
         require("matplotlib", "plots")
 
     from roicli.reading.datasets.load import VALIDATION_SPLITS, load_dataset, with_proposals
@@ -69,10 +70,9 @@ def evaluate(
 
     from roicli.cli.batch import warn_if_untrained_mode
     from roicli.detector import Detector
-    from roicli.results.evaluation import Evaluation, coco_ap, proposal_recall
-    from roicli.results.stored import stored_detections
-    from roicli.writing.places import Protected
-    from roicli.writing.plots import plot_curves
+    from roicli.evaluating.plots import plot_curves
+    from roicli.evaluating.report import Evaluation, coco_ap, proposal_recall
+    from roicli.evaluating.stored import stored_detections
 
     if plot:
         Protected(dataset.photos).check(plot)
@@ -99,17 +99,17 @@ def evaluate(
 
 def _detect(
     detector: "Detector", dataset: "Dataset", jobs: int | None
-) -> "tuple[list[Found], list[Array]]":
-    from roicli.results.evaluation import as_found, class_translation
+) -> "tuple[list[Predictions], list[Array]]":
+    from roicli.evaluating.report import as_predictions, class_translation
 
     translation = class_translation(detector.classes, dataset, warn)
 
-    def work(example: "Example") -> "tuple[Found, Array]":
+    def work(example: "Example") -> "tuple[Predictions, Array]":
         try:
             result = detector.detect(example.path, example.proposals, "xyxy")
         except InputError as error:
             raise InputError(f"{example.path}: {error}") from error
-        return as_found(result, translation), result.proposals.boxes
+        return as_predictions(result, translation), result.proposals.boxes
 
     found, proposed = [], []
     with progress("Images", len(dataset.examples)) as advance:

@@ -60,8 +60,8 @@ def features(
     from roicli.cli.batch import Batch, Destination, results_directory
     from roicli.running.side_files import SideFiles
     from roicli.running.tasks import FeaturesTask
+    from roicli.writing.directories import OutputTree
     from roicli.writing.formats import bottom_up_tsv
-    from roicli.writing.places import OutputTree
 
     options = {
         "device": device, "precision": precision, "pool": pool, "size": size, "tile": tile,

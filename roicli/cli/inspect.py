@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from roicli.cli import options as o
 from roicli.errors import InputError, UsageError
-from roicli.files import replacing
+from roicli.files import Protected, check_output_file, replacing
 from roicli.text import printable
 
 
@@ -91,7 +91,7 @@ def explain(
     if output:
         if output.suffix.lower() not in (".png", ".jpg", ".jpeg"):
             raise UsageError(f"-o {output}: the name must end in .png or .jpg")
-        o.check_output_file(output)
+        check_output_file(output)
 
     import torch
 
@@ -101,7 +101,6 @@ def explain(
     from roicli.ops.pooling import bin_cells
     from roicli.writing.drawing import encode_picture
     from roicli.writing.explanation import Explanation
-    from roicli.writing.places import Protected
 
     if output:
         Protected([image, weights, backbone]).check(output)

@@ -1,7 +1,6 @@
 """Options that several commands share. Nothing here imports torch."""
 
 import math
-import os
 import re
 import sys
 from pathlib import Path
@@ -133,16 +132,3 @@ def parse_shard(text: str | None) -> tuple[int, int]:
     if not (index.isdecimal() and count.isdecimal() and int(index) < int(count)):
         raise UsageError(f"--shard {text}: expected I/N with I from 0 to N-1, such as 0/4")
     return int(index), int(count)
-
-
-def check_output_file(output: Path) -> None:
-    """Refuses at the start what would otherwise fail at the end."""
-    if output.is_dir():
-        raise UsageError(f"{output} is a directory, but this output is a file")
-    check_writable(output.absolute().parent)
-
-
-def check_writable(directory: Path) -> None:
-    existing = next(path for path in (directory, *directory.absolute().parents) if path.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-        raise UsageError(f"cannot write in {existing}: it is not a writable directory")

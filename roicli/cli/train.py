@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from roicli.choices import PoolMode
 from roicli.cli import options as o
 from roicli.errors import UsageError
+from roicli.files import Protected, check_output_file
 from roicli.model.spec import CONVS
 from roicli.training.cache import cache_directory, cached_maps, describe_cache
 from roicli.writing.terminal import say, track, warn
@@ -81,19 +82,18 @@ def train(
         raise UsageError(
             f"--tune-from {tune_from}: expected none, or a layer from conv1_1 to conv5_3"
         )
-    o.check_output_file(output)
+    check_output_file(output)
     if backbone and not weights:
         warn("the shipped weights have their own backbone; see --weights imagenet")
 
+    from roicli.evaluating.evaluate import check_classes
     from roicli.model.hardware import choose_device
     from roicli.model.storage import shipped_weights
-    from roicli.results.evaluation import class_translation
     from roicli.training import plan
     from roicli.training.checkpoint import Checkpoint
     from roicli.training.fit import best_path, checkpoint_path, fit
     from roicli.training.processes import joined, process_rank
     from roicli.training.trainer import Trainer
-    from roicli.writing.places import Protected
 
     with joined(choose_device(device)) as own_device:
         rank, _ = process_rank()
@@ -134,9 +134,7 @@ def train(
             )
             checkpoint = Checkpoint(start, settings, {})
         if validation:
-            class_translation(
-                checkpoint.start.spec.classes, validation, lambda _: None
-            )  # fails now, not an epoch later
+            check_classes(validation, checkpoint.start.spec.classes)  # now, not an epoch later
         cached = use_cache and recipe.tune_from is None
         trainer = Trainer(
             checkpoint.start, dataset, recipe, own_device, cache_directory() if cached else None

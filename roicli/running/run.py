@@ -5,12 +5,12 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from roicli.files import Protected
 from roicli.reading.sources import Input, Sources
 from roicli.running.side_files import Names, SideFiles
 from roicli.running.tasks import SMALL_BOXES, Outcome
 from roicli.text import counted
 from roicli.writing.journal import Key, record_key
-from roicli.writing.places import Protected
 from roicli.writing.terminal import progress, say, warn
 
 Engine = Callable[[Iterable[Input]], Iterator[Outcome]]

@@ -9,8 +9,8 @@ from roicli.files import replacing
 from roicli.reading.names import OUTPUT_MARK, is_video_name
 from roicli.reading.sources import Input
 from roicli.running.tasks import Outcome
+from roicli.writing.directories import OutputTree, PictureTree
 from roicli.writing.drawing import picture_suffix
-from roicli.writing.places import OutputTree, PictureTree
 from roicli.writing.video import VideoWriter
 
 

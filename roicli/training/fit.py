@@ -1,26 +1,28 @@
 """A whole training run: epochs, validation, checkpoints and the final weights file."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from roicli.choices import EVALUATION_THRESHOLD
+from roicli.evaluating.evaluate import mean_ap50
 from roicli.model.resizing import scale_photo
 from roicli.model.storage import load_weights, save_weights
 from roicli.model.weights import Weights
 from roicli.reading.examples import Dataset
 from roicli.reading.images import read_named_image
-from roicli.results.evaluation import Evaluation, as_found, class_translation
 from roicli.results.selection import Selection
+from roicli.results.types import Result
 from roicli.scene import Scene
 from roicli.training.calibrate import calibrated
 from roicli.training.checkpoint import Checkpoint
 from roicli.training.losses import LOSS_NAMES
 from roicli.training.processes import process_rank
 from roicli.training.trainer import Trainer
-from roicli.writing.terminal import progress, say, warn
+from roicli.writing.terminal import progress, say
 
 _CHECKPOINT_SECONDS = 300
 
@@ -101,19 +103,21 @@ def _recorded(weights: Weights, checkpoint: Checkpoint, epoch: int) -> Weights:
 def _validate(trainer: Trainer, start: Weights, dataset: Dataset) -> float:
     spec = start.spec
     assert spec.rpn is not None
+    max_proposals = spec.rpn.after_nms
     selection = Selection(
         EVALUATION_THRESHOLD, spec.nms, None, tuple(range(1, len(spec.classes))), spec.refine
     )
-    translation = class_translation(spec.classes, dataset, warn)
-    found = []
-    with torch.no_grad(), trainer.autocast():
+
+    def results() -> Iterator[Result]:
         for example in dataset.examples:
             photo = read_named_image(example.path, spec.preprocessing.short_side)
             scene = Scene(
                 trainer.encode(scale_photo(photo, spec.preprocessing)),
                 spec.classes,
                 selection,
-                spec.rpn.after_nms,
+                max_proposals,
             )
-            found.append(as_found(scene.detect(example.proposals, "xyxy"), translation))
-    return Evaluation.of(dataset, found).map50
+            yield scene.detect(example.proposals, "xyxy")
+
+    with torch.no_grad(), trainer.autocast():
+        return mean_ap50(dataset, results())

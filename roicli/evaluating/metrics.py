@@ -12,7 +12,7 @@ from roicli.reading.examples import Example
 from roicli.results.types import Array
 
 
-class Found(NamedTuple):
+class Predictions(NamedTuple):
     """One image's detections; `labels` count from 1, as the dataset's do."""
 
     boxes: Array
@@ -56,7 +56,7 @@ def overlaps(rows: Array, columns: Array) -> Array:
 
 
 def class_curves(
-    examples: Sequence[Example], found: Sequence[Found], class_count: int
+    examples: Sequence[Example], found: Sequence[Predictions], class_count: int
 ) -> list[Curve]:
     matched = [
         _match(example, detections) for example, detections in zip(examples, found, strict=True)
@@ -73,7 +73,7 @@ def class_curves(
     ]
 
 
-def _match(example: Example, found: Found) -> tuple[Array, Array, Array]:
+def _match(example: Example, found: Predictions) -> tuple[Array, Array, Array]:
     """Labels, scores and hits of the detections that count: those on difficult objects do not."""
     order = np.argsort(-found.scores, kind="stable")
     boxes, labels, scores = (column[order] for column in found)

@@ -3,9 +3,9 @@
 import math
 from pathlib import Path
 
+from roicli.evaluating.metrics import Curve
 from roicli.extras import require
 from roicli.files import replacing
-from roicli.results.metrics import Curve
 from roicli.text import printable
 
 

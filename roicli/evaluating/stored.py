@@ -7,18 +7,18 @@ import numpy as np
 
 from roicli.choices import VOC_CLASSES
 from roicli.errors import InputError, UsageError
+from roicli.evaluating.metrics import Predictions
+from roicli.evaluating.report import label_numbers
 from roicli.reading.boxes.rows import BoxRows
 from roicli.reading.datasets.listing import listed_names
 from roicli.reading.datasets.load import rows_by_example
 from roicli.reading.examples import Dataset
 from roicli.reading.names import CLASS_LIST
-from roicli.results.evaluation import label_numbers
-from roicli.results.metrics import Found
 
 
 def stored_detections(
     dataset: Dataset, path: Path, box_format: str | None, warn: Callable[[str], None]
-) -> list[Found]:
+) -> list[Predictions]:
     class_list = path / CLASS_LIST
     if class_list.is_file():
         box_format = box_format or "yolo"
@@ -60,7 +60,9 @@ def stored_detections(
             scores.append(extra["score"])
         seen.update(names)
         found.append(
-            Found(boxes, label_numbers(names, dataset, "the detections"), np.array(scores, float))
+            Predictions(
+                boxes, label_numbers(names, dataset, "the detections"), np.array(scores, float)
+            )
         )
     labels = np.concatenate([own.labels for own in found])
     if len(labels) and not labels.any():

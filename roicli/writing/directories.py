@@ -1,4 +1,4 @@
-"""Where outputs go: never onto a file that the run reads, and never two onto one name."""
+"""Output directories that mirror the sources, where no two inputs get one name."""
 
 import itertools
 import os
@@ -6,52 +6,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePath
 
 from roicli.errors import UsageError
-from roicli.files import replacing
+from roicli.files import Protected, replacing
 from roicli.reading.names import marked
 from roicli.writing.drawing import is_own_picture
 from roicli.writing.labels import has_unscored_boxes
 
 _LONGEST_STEM = 180  # bytes; leaves room for a frame, a rank and a label within 255
-
-
-class Protected:
-    """The files that a run reads."""
-
-    def __init__(self, paths: Iterable[str | Path | None] = ()) -> None:
-        self._files: set[tuple[int, int]] = set()
-        self._outputs: dict[tuple[int, int], Path] = {}
-        self.add_all(paths)
-
-    def add_all(self, paths: Iterable[str | Path | None]) -> None:
-        for path in paths:
-            self.add(path)
-
-    def add(self, path: str | Path | None) -> None:
-        if identity := _identity(path):
-            self._files.add(identity)
-            if identity in self._outputs:
-                self.check(self._outputs[identity])
-
-    def __contains__(self, path: Path) -> bool:
-        return _identity(path) in self._files
-
-    def check(self, output: Path) -> None:
-        if output in self:
-            raise UsageError(f"{output} is read by this run, so it cannot be an output too")
-
-    def watch(self, output: Path) -> None:
-        """Checks now, and against every file added later."""
-        self.check(output)
-        if identity := _identity(output):
-            self._outputs[identity] = output
-
-
-def _identity(path: str | Path | None) -> tuple[int, int] | None:
-    try:
-        status = os.stat(path) if path and os.path.isfile(path) else None
-    except OSError:
-        return None
-    return (status.st_dev, status.st_ino) if status else None
 
 
 class OutputTree:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from roicli.errors import UsageError
+from roicli.evaluating.metrics import Curve, Predictions, best_overlaps, class_curves
 from roicli.reading.examples import Dataset
-from roicli.results.metrics import Curve, Found, best_overlaps, class_curves
 from roicli.results.types import Array, Result
 
 _WORKING_THRESHOLD = 0.5  # `detect`'s default
@@ -23,7 +23,7 @@ class Evaluation:
     stray_scores: Array  # of detections in the other classes
 
     @classmethod
-    def of(cls, dataset: Dataset, found: Sequence[Found]) -> "Evaluation":
+    def of(cls, dataset: Dataset, found: Sequence[Predictions]) -> "Evaluation":
         curves = dict(
             zip(
                 dataset.classes,
@@ -85,10 +85,10 @@ def class_translation(
     return numbers
 
 
-def as_found(result: Result, translation: Array) -> Found:
+def as_predictions(result: Result, translation: Array) -> Predictions:
     """Rounded as records are, so that scoring a written file gives the same figures."""
     found = result.detections
-    return Found(
+    return Predictions(
         found.boxes.round(2), translation[found.class_ids], found.scores.astype(float).round(6)
     )
 
@@ -100,7 +100,7 @@ def proposal_recall(dataset: Dataset, proposals: Sequence[Array]) -> dict[str, f
     return {str(level): float((best >= level).mean()) for level in (0.5, 0.7)}
 
 
-def coco_ap(dataset: Dataset, found: Sequence[Found]) -> float:
+def coco_ap(dataset: Dataset, found: Sequence[Predictions]) -> float:
     """COCO's mean over IoU 0.5 to 0.95. Difficult objects are ignored as its crowds are."""
     from faster_coco_eval import COCO, COCOeval_faster
 

@@ -1,0 +1,1 @@
+"""Measuring detections against the labels of a dataset."""
