@@ -14,7 +14,6 @@ BoxFormat = Literal[
     "xyxy", "xywh", "cxcywh", "yxyx", "xyxy-norm", "xywh-norm", "yxyx-norm",
     "yolo", "matlab", "voc", "inclusive", "edgeboxes", "rois",
 ]  # fmt: skip
-OutputFormat = Literal["jsonl", "json", "table", "coco", "csv", "voc", "yolo"]
 
 VOC_CLASSES = (
     "aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow",

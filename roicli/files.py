@@ -2,8 +2,10 @@
 
 import os
 import secrets
+import stat
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 
 from roicli.errors import UsageError
@@ -28,17 +30,36 @@ def hidden_beside(path: Path, suffix: str) -> Path:
     return path.with_name(f".{path.name.lstrip('.')}{suffix}")
 
 
-@contextmanager
-def locked(output: Path) -> Iterator[None]:
+def portable_path(path: str | Path, start: Path) -> str:
+    """`path` from `start`, so that both can move together. On another drive it stays absolute."""
+    try:
+        return os.path.relpath(path, start)
+    except ValueError:
+        return os.path.abspath(path)
+
+
+def locked(output: Path) -> AbstractContextManager[None]:
     """Refuses a second run on the file `output`. Even a killed process leaves it free."""
-    with holding_lock(hidden_beside(output.resolve(), ".lock"), output):
+    return _holding(hidden_beside(output.resolve(), ".lock"), output)
+
+
+@contextmanager
+def locked_directory(output: Path, shard: tuple[int, int]) -> Iterator[None]:
+    """Refuses a second run on a directory, unless it is another shard of the same number."""
+    index, count = shard
+    with _holding(output / f".roicli-{index}-of-{count}.lock", output):
+        for other in output.glob(".roicli-*-of-*.lock"):
+            if not other.name.endswith(f"-of-{count}.lock"):
+                with _holding(other, output):
+                    pass  # left by a run that was killed
         yield
 
 
 @contextmanager
-def holding_lock(lock_file: Path, output: Path) -> Iterator[None]:
+def _holding(lock_file: Path, output: Path) -> Iterator[None]:
     from filelock import FileLock, Timeout
 
+    new_folders = list(takewhile(lambda folder: not folder.exists(), lock_file.parents))
     lock = FileLock(lock_file, timeout=_LOCK_SECONDS)
     try:
         lock.acquire()
@@ -49,9 +70,12 @@ def holding_lock(lock_file: Path, output: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        with suppress(OSError):  # on Windows, releasing removes it
+        with suppress(OSError):  # Windows removes it only on release
             lock_file.unlink()
         lock.release()
+        with suppress(OSError):  # they stay if the run wrote anything
+            for folder in new_folders:
+                folder.rmdir()
 
 
 def check_output_file(output: Path) -> None:
@@ -101,7 +125,7 @@ class Protected:
 
 def _identity(path: str | Path | None) -> tuple[int, int] | None:
     try:
-        status = os.stat(path) if path and os.path.isfile(path) else None
-    except OSError:
+        status = os.stat(path) if path else None
+    except (OSError, ValueError):
         return None
-    return (status.st_dev, status.st_ino) if status else None
+    return (status.st_dev, status.st_ino) if status and stat.S_ISREG(status.st_mode) else None

@@ -27,6 +27,11 @@ def warn(message: str) -> None:
     logger.warning(message)
 
 
+def error(message: str) -> None:
+    """For one input that failed while the rest goes on."""
+    logger.error(message)
+
+
 @contextmanager
 def progress_shown_by(display: Display) -> Iterator[None]:
     token = _display.set(display)

@@ -251,11 +251,29 @@ def test_usage_errors_are_one_line(detect, photos, arguments, message):
     assert message in ran.err
 
 
-def test_shrinking_boxes_are_mentioned_once(detect):
+@pytest.mark.parametrize(
+    ("size", "box", "advised"),
+    [
+        ((1200, 900), "10,10,60,50", True),
+        ((1200, 900), "10,10,600,500", False),
+        ((1200, 900), "10,10,13,13", False),  # under a cell in a tile too
+        ((1200, 900), "0,10,1150,50", False),  # fits no tile
+        ((140, 105), "10,10,26,26", False),  # tiles would have the same scale
+        ((640, 480), None, False),  # shrunk 5 times, as a phone's photo is at the default size
+        ((1920, 1440), None, True),  # 15 times, as 100 megapixels are
+    ],
+)
+def test_tiles_are_advised_once_and_only_where_they_help(detect, size, box, advised):
     for name in "ab":
-        photo(f"d/{name}.jpg", 1200, 900), write(f"d/{name}.proposals.csv", "10,10,60,50")
-    assert detect("d").err.count("--tile") == 1
-    assert "--tile" not in detect("d", "--tile").err
+        photo(f"d/{name}.jpg", *size)
+        if box:
+            write(f"d/{name}.proposals.csv", box)
+    assert detect("d").err.count("--tile") == advised
+
+
+def test_tiles_are_not_advised_to_one_who_uses_them(detect):
+    photo("a.jpg", 400, 300), write("a.proposals.csv", "10,10,40,40")
+    assert "--tile" in detect("a.jpg").err and "--tile" not in detect("a.jpg", "--tile").err
 
 
 def test_a_tile_scores_a_box_as_its_crop_would(tiny):
@@ -308,7 +326,7 @@ def test_the_api_takes_torchvisions_output_and_names_what_it_cannot_take(tiny):
     assert result.proposals.extras == [{"label": 3, "score": 0.9}]
     with Image.open("a.jpg") as closed:
         pass
-    for image in (torch.zeros(3, 40, 40), None, closed):
+    for image in (None, closed):
         with pytest.raises(InputError, match=r"NumPy array|closed"):
             detector.detect(image)
     with pytest.raises(InputError, match=r"missing\.jpg"):

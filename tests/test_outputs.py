@@ -2,6 +2,7 @@ import base64
 import csv
 import io
 import json
+import ntpath
 import os
 from pathlib import Path
 from xml.etree import ElementTree
@@ -11,10 +12,13 @@ import numpy as np
 import pytest
 from PIL import Image
 from pycocotools.coco import COCO
-from tiny import photo, picture, voc_xml, write
+from tiny import photo, picture, write
 from torchvision.datasets import VOCDetection
 
 from roicli import Detector
+from roicli.files import portable_path
+from roicli.writing import formats
+from roicli.writing.tables import table
 
 ODD_NAMES = [
     "图 é/[red]x.jpg",
@@ -66,9 +70,9 @@ def test_outside_libraries_load_the_formats(detect):
     assert VOCDetection.parse_voc_xml(tree)["annotation"]["object"][0]["bndbox"]["xmax"] == str(
         round(best["box"][2])
     )
-    table = np.loadtxt(io.StringIO(detect("000004.jpg", "--format", "yolo").out), ndmin=2)
-    assert table[0, 0] == ["cat", "dog"].index(best["label"])
-    assert table[0, 3] * 120 == pytest.approx(best["box"][2] - best["box"][0], abs=0.02)
+    rows = np.loadtxt(io.StringIO(detect("000004.jpg", "--format", "yolo").out), ndmin=2)
+    assert rows[0, 0] == ["cat", "dog"].index(best["label"])
+    assert rows[0, 3] * 120 == pytest.approx(best["box"][2] - best["box"][0], abs=0.02)
     assert (
         float(next(csv.DictReader(io.StringIO(detect("000004.jpg", "--format", "csv").out)))["y2"])
         == best["box"][3]
@@ -188,9 +192,9 @@ def test_odd_names_stay_text(detect):
         == ODD_NAMES
         == sorted(files_under("drawn"), key=ODD_NAMES.index)
     )
-    table = detect(*ODD_NAMES, "missing\x1b.jpg", "--format", "table")
-    assert "[red]x.jpg" in table.out and "new\\nline.jpg" in table.out
-    assert not set("\x1b\x9b") & set(ran.out + table.out + table.err)
+    shown = detect(*ODD_NAMES, "missing\x1b.jpg", "--format", "table")
+    assert "[red]x.jpg" in shown.out and "new\\nline.jpg" in shown.out
+    assert not set("\x1b\x9b") & set(ran.out + shown.out + shown.err)
     detect(*ODD_NAMES, "--format", "voc", "-o", "voc")
     assert len([ElementTree.parse(path) for path in Path("voc").rglob("*.xml")]) == len(ODD_NAMES)
     detect(*ODD_NAMES[:4], "-o", "o.csv")
@@ -286,16 +290,74 @@ def test_a_playlist_is_not_a_video(detect, video):
     )
 
 
-@pytest.mark.parametrize(
-    ("name", "file", "content"),
-    [
-        ("voc", "x.xml", voc_xml([("cat", 1, 1, 9, 9)])),
-        ("yolo", "x.txt", "0 0.5 0.5 0.2 0.2\n"),
-        ("yolo", "classes.txt", "owl\n"),
-    ],
-)
-def test_predictions_never_replace_labels(detect, name, file, content):
-    photo("d/x.jpg")
-    labels = write(f"d/{file}", content)
-    assert detect("d", "--format", name, "-o", "d").code == 2
-    assert labels.read_text() == content
+def test_features_keep_the_users_ids_and_labels(cli, detect, tiny):
+    rows = "7,owl,10,10,60,50\n9,,500,500,600,600\n4,émeu,30,20,110,80"
+    boxes = write("b.csv", f"id,label,x1,y1,x2,y2\n{rows}")
+    command = ("features", photo("x.jpg"), "-p", boxes, "-o", "f", "--weights", tiny)
+    cli(*command)
+    stored = np.load("f/x.npz")
+    assert stored["source_ids"].tolist() == [7, 9, 4]
+    assert stored["source_labels"].tolist() == ["owl", "", "émeu"]
+
+    cli(*command, "--detections", "--threshold", 0.2)
+    stored, found = np.load("f/x.npz"), detect("x.jpg", "-p", boxes).record["detections"]
+    assert len(found) > 1
+    assert stored["source_ids"].tolist() == [d["source"]["id"] for d in found]
+    assert stored["source_labels"].tolist() == [d["source"]["label"] for d in found]
+
+
+def test_a_new_label_format_is_one_entry(detect, photos, monkeypatch):
+    def tally(result, file_name):
+        return f"{file_name} {len(result.detections)}".encode()
+
+    longer = [*formats.DETECTION_FORMATS, formats.Format("tally", ".n", image_file=tally)]
+    monkeypatch.setattr(formats, "DETECTION_FORMATS", longer)
+    detect("d", "--format", "tally", "-o", "o")
+    Path("o/c.n").unlink()
+    assert detect("d", "--format", "tally", "-o", "o", "--resume").code == 0
+    assert Path("o/c.n").read_text() == f"c.JPG {len(detect('d/c.JPG').record['detections'])}"
+
+
+def test_the_help_and_the_manual_name_every_format(cli):
+    manual = (Path(__file__).parents[1] / "docs/output.md").read_text()
+    for entry in formats.DETECTION_FORMATS:
+        assert f" {entry.name}" in cli("detect", "--help").out and f"`{entry.name}`" in manual
+
+
+def test_a_table_lines_up_wide_characters_and_keeps_markup_as_text():
+    assert table([("猫猫", 5), ("[b]:dog:", 120)], ("name", "n")).splitlines() == [
+        "name        n",
+        "猫猫        5",
+        "[b]:dog:  120",
+    ]
+
+
+def test_coco_ids_are_never_invented(detect):
+    labels = [d["label"] for d in detect(photo("4.jpg")).record["detections"]]
+    assert set(labels) == {"cat", "dog"}
+
+    def ids(names, *more):
+        categories = [{"id": number, "name": name} for number, name in names.items()]
+        truth = {"images": [{"id": 4, "file_name": "4.jpg"}], "categories": categories}
+        write("truth.json", json.dumps(truth | {"annotations": []}))
+        ran = detect("4.jpg", "--coco-ids", "truth.json", *more)
+        return [entry["category_id"] for entry in json.loads(ran.out or "[]")], ran
+
+    found, ran = ids({5: "Dog", 6: "feline"})
+    assert found == [5] * labels.count("dog") and f"left out {labels.count('cat')} " in ran.err
+    for pair in ("cat=feline", "feline=cat"):
+        found, _ = ids({5: "Dog", 6: "feline"}, "--class-map", pair)
+        assert found == [{"dog": 5, "cat": 6}[label] for label in labels]
+    assert ids({1: "owl"})[1].code == 2
+
+
+def test_a_long_name_is_cut_between_characters(detect):
+    detect(photo("a" + "猫" * 70 + ".jpg"), "--format", "yolo", "-o", "o")
+    assert files_under("o") == ["a" + "猫" * 59 + ".txt", "classes.txt"]
+
+
+def test_a_path_on_another_drive_stays_absolute(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "path", ntpath)
+        found = [portable_path(path, "C:/out") for path in ("C:/photos", "D:/photos")]
+    assert found == ["..\\photos", "D:\\photos"]

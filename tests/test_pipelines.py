@@ -173,8 +173,10 @@ def test_interrupted_features_leave_the_earlier_ones(cli, tiny, photos, disk_fil
 
 
 def test_a_run_in_which_nothing_works_keeps_the_earlier_output(detect):
-    assert detect("typo.jpg", "-o", write("o.jsonl", "earlier\n")).code == 1
-    assert Path("o.jsonl").read_text() == "earlier\n"
+    detect(photo("x.jpg"), "-o", "o.jsonl")
+    earlier = Path("o.jsonl").read_text()
+    assert detect("typo.jpg", "-o", "o.jsonl").code == 1
+    assert Path("o.jsonl").read_text() == earlier
 
 
 def test_shards_together_are_one_run(detect, photos):

@@ -176,9 +176,9 @@ def export(
     """
     check_output_file(output)
 
-    from roicli.cli.batch import warn_if_untrained_mode
     from roicli.converting.export import export_onnx
     from roicli.model.storage import load_weights, shipped_weights
+    from roicli.running.model import warn_if_untrained_mode
 
     Protected([weights or shipped_weights(), backbone]).check(output)
     model = load_weights(weights, backbone)

@@ -10,7 +10,8 @@ from roicli.cli import options as o
 from roicli.errors import InputError, UsageError
 from roicli.extras import require
 from roicli.files import Protected, check_output_file
-from roicli.writing.terminal import progress, table, warn
+from roicli.writing.tables import table
+from roicli.writing.terminal import progress, warn
 
 if TYPE_CHECKING:
     from roicli.detector import Detector
@@ -68,11 +69,11 @@ def evaluate(
 
     dataset = load_dataset(data, split, VALIDATION_SPLITS)
 
-    from roicli.cli.batch import warn_if_untrained_mode
     from roicli.detector import Detector
     from roicli.evaluating.plots import plot_curves
     from roicli.evaluating.report import Evaluation, coco_ap, proposal_recall
     from roicli.evaluating.stored import stored_detections
+    from roicli.running.model import warn_if_untrained_mode
 
     if plot:
         Protected(dataset.photos).check(plot)

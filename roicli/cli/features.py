@@ -3,11 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-import typer
-
 from roicli.choices import FeatureLayer
 from roicli.cli import options as o
-from roicli.errors import UsageError
+from roicli.cli.printing import exit_with_summary, print_results
 
 
 def features(
@@ -51,29 +49,23 @@ def features(
 
     Example: roicli features photos/ -p boxes.csv -o features/
     """
-    tsv = output_format == "tsv" or (not output_format and output.suffix.lower() == ".tsv")
-    if not tsv and output.suffix.lower() == ".npz":
-        raise UsageError(f"-o {output}: give a directory, which gets an .npz for each image")
     share = o.parse_shard(shard)
     sources = o.open_sources(source, output, resume, proposals, box_format, every)
 
-    from roicli.cli.batch import Batch, Destination, results_directory
-    from roicli.running.side_files import SideFiles
-    from roicli.running.tasks import FeaturesTask
-    from roicli.writing.directories import OutputTree
-    from roicli.writing.formats import bottom_up_tsv
+    from roicli.running.outputs import Outputs
+    from roicli.writing.formats import FEATURE_FORMATS, choose_format
 
-    options = {
-        "device": device, "precision": precision, "pool": pool, "size": size, "tile": tile,
-        "threshold": threshold, "nms": nms, "max_detections": max_detections, "refine": refine,
-        "max_proposals": max_proposals, "classes": o.split_names(classes),
-    }  # fmt: skip
-    batch = Batch(sources, weights, backbone, options, ray)
-    if tsv:
-        files, destination = SideFiles(), Destination(output, "tsv", bottom_up_tsv)
-    else:
-        files = SideFiles(OutputTree(output, batch.protected), ".npz", shard=share[0])
-        destination = Destination(results_directory(output, sources, share), "npz")
-    raise typer.Exit(
-        batch.run(FeaturesTask(layer, of_detections, tsv), destination, files, resume, share, jobs)
-    )
+    outputs = Outputs(choose_format(FEATURE_FORMATS, output_format, output), output, resume, share)
+    outputs.check(sources)
+
+    from roicli.running.job import run_job
+    from roicli.running.model import LoadedModel
+    from roicli.running.tasks import FeaturesTask
+
+    model = LoadedModel(
+        weights, backbone, ray, device=device, precision=precision, pool=pool, size=size, tile=tile,
+        threshold=threshold, nms=nms, max_detections=max_detections, refine=refine,
+        max_proposals=max_proposals, classes=o.split_names(classes),
+    )  # fmt: skip
+    task = FeaturesTask(outputs.format, layer, of_detections)
+    exit_with_summary(run_job(task, sources, model, outputs, jobs, print_results), task.noun)

@@ -95,10 +95,10 @@ def explain(
 
     import torch
 
-    from roicli.cli.batch import warn_if_untrained_mode
     from roicli.detector import Detector
     from roicli.model.encoded import EncodedImage, pooling_rule
     from roicli.ops.pooling import bin_cells
+    from roicli.running.model import warn_if_untrained_mode
     from roicli.writing.drawing import encode_picture
     from roicli.writing.explanation import Explanation
 

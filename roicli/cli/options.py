@@ -74,6 +74,10 @@ MaxProposals = Annotated[
 Classes = Annotated[
     list[str] | None, option(help="Only these classes, as in dog,cat.", metavar="NAMES")
 ]
+ClassMap = Annotated[
+    list[str] | None,
+    option(help="Classes that mean the same, as in person=pedestrian,bus=car.", metavar="OLD=NEW"),
+]
 Refine = Annotated[
     bool | None,
     option("--refine/--no-refine", help="Score boxes a second time and let neighbours vote."),
@@ -95,6 +99,15 @@ def split_names(values: list[str] | None) -> list[str] | None:
         if values
         else None
     )
+
+
+def parse_class_map(values: list[str] | None) -> dict[str, str]:
+    class_map: dict[str, str] = {}
+    for pair in split_names(values) or ():
+        old, _, new = map(str.strip, pair.partition("="))
+        if not (old and new) or class_map.setdefault(old, new) != new:
+            raise UsageError(f"--class-map {pair}: expected OLD=NEW, with each OLD only once")
+    return class_map
 
 
 def open_sources(

@@ -5,24 +5,31 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from roicli import reporting
 from roicli.files import Protected
 from roicli.reading.sources import Input, Sources
-from roicli.running.side_files import Names, SideFiles
-from roicli.running.tasks import SMALL_BOXES, Outcome
+from roicli.running.side_files import OutputNames, SideFiles
+from roicli.running.tasks import Outcome
 from roicli.text import counted
 from roicli.writing.journal import Key, record_key
-from roicli.writing.terminal import progress, say, warn
 
-Engine = Callable[[Iterable[Input]], Iterator[Outcome]]
+Engine = Callable[[Iterable[Input]], Iterator[Outcome]]  # does the task: on threads, or on Ray
 
 
 @dataclass
 class Tally:
+    """How a run went. `resumed` inputs had their record already; `failed_before` are among them."""
+
     succeeded: int = 0
     failed: int = 0
     resumed: int = 0
+    failed_before: int = 0
     found: int = 0
     seconds: float = 0.0
+
+    @property
+    def has_results(self) -> bool:
+        return bool(self.succeeded or self.resumed)
 
     def summary(self, noun: str) -> str:
         images = self.succeeded + self.failed
@@ -33,6 +40,8 @@ class Tally:
 
 
 class Run:
+    """One pass over the inputs of a shard."""
+
     def __init__(
         self,
         sources: Sources,
@@ -43,38 +52,42 @@ class Run:
     ) -> None:
         self._sources, self._engine, self._files = sources, engine, files
         self._protected, self._shard = protected, shard
-        self._in_flight: deque[tuple[Input, Names, bool]] = deque()
+        self._in_flight: deque[tuple[Input, OutputNames, bool]] = deque()
         self.tally = Tally()
 
-    def lines(self, done: Counter[Key], own_files: bool = False) -> Iterator[bytes]:
-        """Each new record (or own file), once that input's side files are written."""
-        started, told_of_small_boxes = time.perf_counter(), False
+    def outcomes(
+        self, done: Counter[Key] | None = None, failed: Counter[Key] | None = None
+    ) -> Iterator[Outcome]:
+        """The outcome of each input that is not `done`, once its side files are written."""
+        started, advised, done = time.perf_counter(), False, Counter(done)
         total = self._sources.image_count
         total = total and len(range(total)[self._shard[0] :: self._shard[1]])
-        with progress("Images", total, done.total(), shown=total != 1) as advance:
-            for outcome in self._engine(self._to_do(done)):
+        with reporting.progress("Images", total, done.total()) as advance:
+            for outcome in self._engine(self._to_do(done, failed or Counter())):
                 item, names, is_new = self._in_flight.popleft()
                 self._files.write(item, names, outcome)
+                if outcome.error:
+                    reporting.error(f"{item.name}: {outcome.error}")
+                    self.tally.failed += 1
                 if not is_new:
                     continue
+                self._files.note(item, names, bool(outcome.error))
                 for warning in outcome.warnings:
-                    if not (warning == SMALL_BOXES and told_of_small_boxes):
-                        warn(warning)
-                    told_of_small_boxes |= warning == SMALL_BOXES
-                if outcome.error:
-                    say(f"error: {item.name}: {outcome.error}")
-                self.tally.failed += bool(outcome.error)
+                    reporting.warn(warning)
+                if outcome.advice and not advised:
+                    reporting.warn(outcome.advice)
+                    advised = True
                 self.tally.succeeded += not outcome.error
                 self.tally.found += outcome.count
                 advance()
-                yield (outcome.own_file or b"") if own_files else outcome.line
+                yield outcome
         self.tally.seconds = time.perf_counter() - started
 
-    def _to_do(self, done: Counter[Key]) -> Iterator[Input]:
+    def _to_do(self, done: Counter[Key], failed: Counter[Key]) -> Iterator[Input]:
         index, count = self._shard
         for item in self._sources.inputs(self._shard):
             if self._protected is not None:
-                self._protected.add(item.path)
+                self._protected.add(item.path if self._sources.streamed else None)
                 self._protected.add(item.box_file)
             names = self._files.reserve(item)
             if item.position % count != index:
@@ -84,6 +97,7 @@ class Run:
             if not is_new:
                 done[key] -= 1
                 self.tally.resumed += 1
-            if is_new or self._files.lacks(item, names):
+                self._files.note(item, names, key in failed)
+            if is_new or (key not in failed and self._files.lacks(item, names)):
                 self._in_flight.append((item, names, is_new))
                 yield replace(item, path=item.path and item.path.absolute())

@@ -1,9 +1,8 @@
 """The work on one input. It writes nothing, so it runs the same here and on a cluster."""
 
-import base64
-import io
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,29 +12,36 @@ from roicli.detector import Detector
 from roicli.errors import InputError, with_flags
 from roicli.model.resizing import zoom_for
 from roicli.model.spec import STRIDE
+from roicli.model.tiles import TILE_SIDE
 from roicli.reading.images import ImageSource, read_image
+from roicli.reading.names import is_video_name
 from roicli.reading.sources import Input
 from roicli.results.records import Record, detection_record, proposal_record, to_line
-from roicli.results.types import Proposals
+from roicli.results.types import Array, Proposals, Result
 from roicli.scene import Scene
 from roicli.text import counted
 from roicli.writing.drawing import crop_detections, draw_detections, encode_picture, picture_suffix
-from roicli.writing.labels import voc_xml, yolo_text
+from roicli.writing.features import base64_floats, source_columns
+from roicli.writing.formats import DETECTION_FORMATS, FEATURE_FORMATS, Format
 
-SMALL_BOXES = (
-    "some boxes shrink below one feature cell at this --size, so their scores are poor; try --tile"
-)
+_USEFUL_SHRINK = 1.5  # below this, tiles would show an image at much the same scale
+_SEVERE_SHRINK = 12  # a 100-megapixel photo gets more at the default size, and a phone's less
 
 
 @dataclass
 class Outcome:
-    """`own_file` is the input's label or feature file. `count` is what the summary adds up."""
+    """What came of one input: its record as a `line`, and the files to write for it.
+
+    `image_file` holds its labels or features. `count` is what the summary adds up. `advice` is a
+    warning that a run gives only once.
+    """
 
     line: bytes = b""
     count: int = 0
     error: str | None = None
     warnings: list[str] = field(default_factory=list)
-    own_file: bytes | None = None
+    advice: str | None = None
+    image_file: bytes | None = None
     drawing: bytes | None = None
     drawn_frame: Image.Image | None = None
     crops: list[tuple[str, bytes]] = field(default_factory=list)
@@ -57,7 +63,13 @@ def _source(item: Input) -> ImageSource:
 
 
 class Task(ABC):
+    """What a command does with each input. `noun` is what its summary counts."""
+
     noun: str
+
+    def settings(self) -> dict[str, Any]:
+        """What a resumed run must share."""
+        return {"command": self.noun}
 
     def __call__(self, detector: Detector, item: Input) -> Outcome:
         if item.error:
@@ -66,13 +78,13 @@ class Task(ABC):
         try:
             scene = detector.encode(_source(item))
             proposals = scene.propose(item.rows)
-            if item.rows:
-                outcome.warnings = _warnings(item, proposals, scene, detector)
+            outcome.warnings = _skipped_boxes(item, proposals)
+            outcome.advice = _tile_advice(item, proposals, scene, detector)
             outcome.line = to_line(_identity(item) | self.answer(item, scene, proposals, outcome))
         except InputError as error:
             return failure(item, error)
         except (MemoryError, torch.OutOfMemoryError):
-            return failure(item, "out of memory; lower --size or --jobs")
+            return failure(item, "out of memory; lower `size=` or `jobs=`")
         return outcome
 
     @abstractmethod
@@ -80,21 +92,41 @@ class Task(ABC):
         """The input's record. Anything else that it yields goes into `outcome`."""
 
 
-def _warnings(item: Input, proposals: Proposals, scene: Scene, detector: Detector) -> list[str]:
-    warnings = []
-    if len(skipped := np.flatnonzero(proposals.skipped)):
-        warnings.append(
-            f"{item.name}: skipped {counted(len(skipped), 'box')} with no area inside the image, "
-            f"first row {skipped[0]} of {proposals.origin}"
+def _skipped_boxes(item: Input, proposals: Proposals) -> list[str]:
+    if not item.rows or not len(skipped := np.flatnonzero(proposals.skipped)):
+        return []
+    return [
+        f"{item.name}: skipped {counted(len(skipped), 'box')} with no area inside the image, "
+        f"first row {skipped[0]} of {proposals.origin}"
+    ]
+
+
+def _tile_advice(item: Input, proposals: Proposals, scene: Scene, detector: Detector) -> str | None:
+    """Only where full-resolution tiles would show what the scaled image has lost."""
+    shrink = 1 / zoom_for((scene.height, scene.width), detector.preprocessing)
+    if detector.tile or shrink < _USEFUL_SHRINK:
+        return None
+    if not item.rows:
+        if shrink < _SEVERE_SHRINK:
+            return None
+        return (
+            f"{item.name} is shrunk {shrink:.0f} times, so objects under {STRIDE * shrink:.0f} "
+            "pixels are missed; try `tile=True`"
         )
-    sides = (proposals.boxes[:, 2:] - proposals.boxes[:, :2]).min(1)
-    zoom = zoom_for((scene.height, scene.width), detector.preprocessing)
-    if zoom < 1 and not detector.tile and ((sides > 0) & (sides * zoom < STRIDE)).any():
-        warnings.append(SMALL_BOXES)
-    return warnings
+    sides = proposals.boxes[:, 2:] - proposals.boxes[:, :2]
+    is_lost = sides.min(1) < STRIDE * shrink
+    shows_in_a_tile = (sides.min(1) >= STRIDE / 2) & (sides.max(1) <= TILE_SIDE)
+    if not (is_lost & shows_in_a_tile).any():
+        return None
+    return (
+        "some boxes shrink below one feature cell at this `size=`, so their scores are poor; "
+        "try `tile=True`"
+    )
 
 
 class ProposeTask(Task):
+    """Gives the RPN's boxes."""
+
     noun = "box"
 
     def answer(self, item: Input, scene: Scene, proposals: Proposals, outcome: Outcome) -> Record:
@@ -104,21 +136,22 @@ class ProposeTask(Task):
 
 @dataclass(frozen=True)
 class DetectTask(Task):
+    """Scores the proposals, and draws or crops the detections."""
+
+    format: Format[Result] = DETECTION_FORMATS[0]
     raw: bool = False
     draw: bool = False
     crops: bool = False
-    label_format: str | None = None
     noun = "detection"
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"raw": self.raw, "crops": self.crops}
 
     def answer(self, item: Input, scene: Scene, proposals: Proposals, outcome: Outcome) -> Record:
         result = scene.detect(proposals)
         outcome.count = len(found := result.detections)
-        if self.label_format:
-            outcome.own_file = (
-                voc_xml(result, item.relative.name)
-                if self.label_format == "voc"
-                else yolo_text(result)
-            )
+        if self.format.image_file:
+            outcome.image_file = self.format.image_file(result, item.relative.name)
         if self.draw or self.crops:
             photo, suffix = read_image(_source(item)).pixels, picture_suffix(item.relative.suffix)
             if self.crops:
@@ -126,7 +159,7 @@ class DetectTask(Task):
                     (name + suffix, encode_picture(crop, suffix))
                     for name, crop in crop_detections(photo, found)
                 ]
-            if self.draw and item.frame:
+            if self.draw and is_video_name(item.name):
                 outcome.drawn_frame = draw_detections(photo, found)
             elif self.draw:
                 outcome.drawing = encode_picture(draw_detections(photo, found), suffix)
@@ -135,27 +168,27 @@ class DetectTask(Task):
 
 @dataclass(frozen=True)
 class FeaturesTask(Task):
+    """Takes a feature vector for each proposal, or for each final detection."""
+
+    format: Format[dict[str, Array]] = FEATURE_FORMATS[0]
     layer: str = "fc7"
     of_detections: bool = False
-    tsv: bool = False
     noun = "vector"
 
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"layer": self.layer, "of_detections": self.of_detections}
+
     def answer(self, item: Input, scene: Scene, proposals: Proposals, outcome: Outcome) -> Record:
-        arrays: Record = {}
+        arrays = source_columns(proposals) if item.rows else {}
         if self.of_detections:
             found = scene.detect(proposals).detections
             proposals = Proposals(proposals.origin, found.boxes, found.boxes)
-            arrays = {"labels": found.labels, "scores": found.scores, "indices": found.indices}
-        features = scene.features(proposals, layer=self.layer)
-        outcome.count = len(features.boxes)
+            arrays = {name: column[found.indices] for name, column in arrays.items()}
+            arrays |= {"labels": found.labels, "scores": found.scores, "indices": found.indices}
+        arrays = vars(scene.features(proposals, layer=self.layer)) | arrays
+        outcome.count = len(arrays["boxes"])
         record: Record = {"width": scene.width, "height": scene.height, "count": outcome.count}
-        if self.tsv:
-            packed = {
-                key: base64.b64encode(getattr(features, key).astype("<f4").tobytes()).decode()
-                for key in ("boxes", "features")
-            }
-            return record | packed
-        stream = io.BytesIO()
-        np.savez(stream, **vars(features), **arrays)
-        outcome.own_file = stream.getvalue()
+        if not self.format.image_file:
+            return record | {name: base64_floats(arrays[name]) for name in ("boxes", "features")}
+        outcome.image_file = self.format.image_file(arrays, item.relative.name)
         return record

@@ -1,96 +1,76 @@
-"""JSONL records rewritten as JSON, CSV, COCO results or bottom-up TSV, piece by piece."""
+"""The table of output formats. A new format is one entry in it."""
 
-import csv
-import io
-import json
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Generic, TypeVar
 
-from roicli.reading.boxes.text import guard_cell
-from roicli.reading.names import image_id
-from roicli.results.records import to_line
+from roicli.errors import UsageError
+from roicli.reading.sources import Sources
+from roicli.results.types import Array, Result
+from roicli.writing import documents, features, labels
+from roicli.writing.coco_ids import CocoIds
+from roicli.writing.journal import Render
 
-_CSV_HEADER = (
-    "image", "width", "height", "label", "score", "x1", "y1", "x2", "y2", "index",
-    "source_id", "source_label", "source_score", "frame", "time", "error",
-)  # fmt: skip
-
-
-def json_array(lines: Iterable[bytes]) -> Iterator[bytes]:
-    before = b"[\n"
-    for line in lines:
-        yield before + line.rstrip()
-        before = b",\n"
-    yield b"[]\n" if before == b"[\n" else b"\n]\n"
+Answer = TypeVar("Answer")
 
 
-def csv_table(lines: Iterable[bytes]) -> Iterator[bytes]:
-    """A row for each detection, and one without a box for an image that has none."""
-    yield _csv_rows([dict(zip(_CSV_HEADER, _CSV_HEADER, strict=True))])
-    for record in map(json.loads, lines):
-        rows = [
-            record
-            | found
-            | dict(zip(("x1", "y1", "x2", "y2"), found["box"], strict=True))
-            | {f"source_{name}": value for name, value in found.get("source", {}).items()}
-            for found in record.get("detections", ())
-        ]
-        yield _csv_rows(rows or [record])
+@dataclass(frozen=True)
+class RunFacts:
+    """What a format may need to know besides the results. `classes` leaves out the background."""
+
+    classes: tuple[str, ...]
+    category_ids: tuple[int, ...]
+    sources: Sources
+    coco_ids: Path | None
+    class_map: Mapping[str, str]
 
 
-def _csv_rows(rows: list[dict[str, Any]]) -> bytes:
-    text = io.StringIO()
-    cells = ([row.get(name) for name in _CSV_HEADER] for row in rows)
-    csv.writer(text).writerows(
-        [guard_cell(c) if isinstance(c, str) else c for c in row] for row in cells
-    )
-    return text.getvalue().encode(errors="backslashreplace")
+@dataclass(frozen=True)
+class Format(Generic[Answer]):
+    """A way to write results: a file for each image, one document, or else JSONL.
+
+    `image_file` takes an image's result and file name. It runs where the model does, on Ray too.
+    `document` is called before the run, so that it can refuse, and gives the function that turns
+    the run's records into one file. It gets records because those outlive an interruption.
+    """
+
+    name: str
+    suffix: str = ""  # of each image's file, or the one that selects this format in -o
+    image_file: Callable[[Answer, str], bytes] | None = None
+    class_list: str | None = None  # a file beside the images' that names the classes
+    document: Callable[[RunFacts], Render] | None = None
+    holds_raw: bool = False
+    holds_frames: bool = True
 
 
-class _UniqueIds:
-    """An image whose id another has taken goes by its whole name."""
-
-    def __init__(self, id_of_image: Callable[[str], int | str]) -> None:
-        self._id_of_image = id_of_image
-        self._owners: dict[int | str, str] = {}
-
-    def of(self, name: str) -> int | str:
-        wanted = self._id_of_image(name)
-        return wanted if self._owners.setdefault(wanted, name) == name else name
+def _coco_results(run: RunFacts) -> Render:
+    ids = CocoIds(run.classes, run.category_ids, run.coco_ids, run.class_map, run.sources)
+    return partial(documents.coco_results, id_of_image=ids.of_image, category_ids=ids.categories)
 
 
-def coco_results(
-    lines: Iterable[bytes], id_of_image: Callable[[str], int | str], category_ids: dict[str, int]
-) -> Iterator[bytes]:
-    def entries() -> Iterator[bytes]:
-        ids = _UniqueIds(id_of_image)
-        for record in map(json.loads, lines):
-            if "error" in record:
-                continue
-            name = record["image"]
-            number = ids.of(name)
-            for found in record["detections"]:
-                left, top, right, bottom = found["box"]
-                yield to_line(
-                    {
-                        "image_id": number,
-                        "category_id": category_ids[found["label"]],
-                        "bbox": [left, top, round(right - left, 2), round(bottom - top, 2)],
-                        "score": found["score"],
-                        "file_name": name,
-                        "category_name": found["label"],
-                    }
-                )
-
-    return json_array(entries())
+DETECTION_FORMATS: list[Format[Result]] = [
+    Format("jsonl", ".jsonl", holds_raw=True),
+    Format("json", ".json", document=lambda _: documents.json_array, holds_raw=True),
+    Format("table", document=lambda _: documents.detection_tables),
+    Format("csv", ".csv", document=lambda _: documents.csv_table),
+    Format("coco", document=_coco_results, holds_frames=False),
+    Format("voc", ".xml", image_file=labels.voc_xml),
+    Format("yolo", ".txt", image_file=labels.yolo_text, class_list="classes.txt"),
+]
+FEATURE_FORMATS: list[Format[dict[str, Array]]] = [
+    Format("npz", ".npz", image_file=features.npz),
+    Format("tsv", ".tsv", document=lambda _: documents.bottom_up_tsv),
+]
 
 
-def bottom_up_tsv(lines: Iterable[bytes]) -> Iterator[bytes]:
-    ids = _UniqueIds(image_id)
-    for record in map(json.loads, lines):
-        if "error" not in record:
-            name, text = ids.of(record["image"]), io.StringIO()
-            row = [f"{name}_{record['frame']}" if "frame" in record else name]
-            row += [record[key] for key in ("width", "height", "count", "boxes", "features")]
-            csv.writer(text, delimiter="\t", lineterminator="\n").writerow(row)
-            yield text.getvalue().encode(errors="backslashreplace")
+def choose_format(formats: list[Format[Any]], name: str | None, output: Path | None) -> Format[Any]:
+    """The format called `name`, else the one that the output's suffix selects, else the first."""
+    if name is None:
+        suffix = output and output.suffix.lower()
+        return next((f for f in formats if f.suffix == suffix and not f.image_file), formats[0])
+    for option in formats:
+        if option.name == name.lower():
+            return option
+    raise UsageError(f"`format='{name}'`: expected {', '.join(option.name for option in formats)}")

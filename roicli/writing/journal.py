@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from roicli.errors import UsageError
-from roicli.files import replacing
+from roicli.files import hidden_beside, portable_path, replacing
+from roicli.writing.ownership import NotOursError, Stamp
 
 Key = tuple[str, int | None]
 Render = Callable[[Iterable[bytes]], Iterable[bytes]]
 _DIRECTORY = "working directory"  # from the output's, so that the two can be moved together
+_STAMP = "finished as"
 
 
 def record_key(image: str, frame: int | None) -> Key:
@@ -35,11 +37,11 @@ class Journal:
     ) -> None:
         self._output, self._render = output.resolve(), render
         self._settings = json.loads(json.dumps(settings, default=str))
-        self._partial = self._output.with_name(f".{self._output.name.lstrip('.')}.partial")
-        self._directory = os.path.relpath(Path.cwd(), self._output.parent)
+        self._partial = hidden_beside(self._output, ".partial")
+        self._directory = portable_path(Path.cwd(), self._output.parent)
         self._stream: BinaryIO | None = None
         self.done: Counter[Key] = Counter()
-        self.earlier_failures = 0
+        self.failed: Counter[Key] = Counter()  # those of `done` whose record is an error
         self._kept_bytes = 0
         unfinished = resume and self._partial.exists()
         self.replaces_output = self._output.exists() and self._output.stat().st_size > 0
@@ -51,6 +53,18 @@ class Journal:
             if self._path.exists():
                 self._read_done(stored.get(_DIRECTORY, self._directory))
 
+    def check_output_is_ours(self) -> None:
+        """Refuses to replace a file that has no settings, or that has changed since it was made."""
+        if not self.keeps_earlier_output:
+            return
+        try:
+            stamp = dict(json.loads(_settings_file(self._output).read_bytes())).get(_STAMP)
+            is_ours = stamp is None or Stamp(*stamp).fits(self._output)
+        except (OSError, ValueError, TypeError):
+            is_ours = False
+        if not is_ours:
+            raise NotOursError.of(self._output)
+
     def append(self, line: bytes) -> None:
         stream = self._open()
         stream.write(line)
@@ -58,22 +72,24 @@ class Journal:
 
     def finish(self) -> None:
         self._open().close()
-        if self._path == self._output:
-            return
         if self._render:
             with replacing(self._output) as temporary, temporary.open("wb") as stream:
                 stream.writelines(self._render(self._lines()))
                 self._keep_permissions(temporary)
-            self._partial.unlink()
-        else:
+        elif self._path != self._output:
             self._keep_permissions(self._partial)
             os.replace(self._partial, self._output)
-        os.replace(_settings_file(self._partial), _settings_file(self._output))
+        self._store_settings(self._output, {_STAMP: Stamp.of(self._output)})
+        self._remove_partial()
 
     def discard(self) -> None:
+        """Takes back the records of this process."""
         if self._stream:
+            self._stream.truncate(self._kept_bytes)
             self._stream.close()
-        self._remove_partial()
+        if not self._kept_bytes:
+            self._path.unlink(missing_ok=True)
+            _settings_file(self._path).unlink(missing_ok=True)
 
     @property
     def keeps_earlier_output(self) -> bool:
@@ -92,12 +108,15 @@ class Journal:
         if self._stream is None:
             if not self._kept_bytes:
                 self._remove_partial()
-            with replacing(_settings_file(self._path)) as temporary:
-                temporary.write_text(json.dumps(self._settings | {_DIRECTORY: self._directory}))
+            self._store_settings(self._path, {})
             self._stream = self._path.open("ab")
             self._stream.truncate(self._kept_bytes)
             self._keep_permissions(self._path)
         return self._stream
+
+    def _store_settings(self, results: Path, more: dict[str, Any]) -> None:
+        with replacing(_settings_file(results)) as temporary:
+            temporary.write_text(json.dumps(self._settings | {_DIRECTORY: self._directory} | more))
 
     def _lines(self) -> Iterator[bytes]:
         with self._path.open("rb") as stream:
@@ -109,15 +128,15 @@ class Journal:
         except (OSError, ValueError, TypeError):
             raise UsageError(
                 f"{self._output}: nothing says how it was made ({_settings_file(results).name} is "
-                "missing); run without --resume to start again"
+                "missing); run without `resume=True` to start again"
             ) from None
         if changed := [name for name, value in self._settings.items() if stored.get(name) != value]:
             details = ", ".join(
                 f"{name} was {stored.get(name)}, now {self._settings[name]}" for name in changed
             )
             raise UsageError(
-                f"{self._output} was made with other settings ({details}); drop --resume to start "
-                "again"
+                f"{self._output} was made with other settings ({details}); drop `resume=True` to "
+                "start again"
             )
         return stored
 
@@ -128,7 +147,7 @@ class Journal:
                 break
             try:
                 record = json.loads(line)
-                self.done[record_key(record["image"], record.get("frame"))] += 1
+                key = record_key(record["image"], record.get("frame"))
             except (ValueError, KeyError, TypeError):
                 raise UsageError(
                     f"{self._path}: line {number} is not a record; remove that line"
@@ -136,9 +155,11 @@ class Journal:
             if directory != self._directory and not os.path.isabs(record["image"]):
                 earlier = os.path.normpath(self._output.parent / directory)
                 raise UsageError(f"{self._output} names its images from {earlier}; resume there")
-            self.earlier_failures += "error" in record
+            self.done[key] += 1
+            if "error" in record:
+                self.failed[key] += 1
             self._kept_bytes += len(line)
 
 
 def _settings_file(results: Path) -> Path:
-    return results.with_name(f".{results.name.lstrip('.')}.settings")
+    return hidden_beside(results, ".settings")

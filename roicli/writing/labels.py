@@ -1,14 +1,11 @@
 """One image's detections as a VOC or YOLO label file."""
 
-from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 
 from roicli.results.types import Result
 from roicli.text import printable
-
-LABEL_SUFFIXES = {"voc": ".xml", "yolo": ".txt"}
 
 
 def voc_xml(result: Result, file_name: str) -> bytes:
@@ -29,7 +26,7 @@ def voc_xml(result: Result, file_name: str) -> bytes:
     return ElementTree.tostring(root, "unicode").encode() + b"\n"
 
 
-def yolo_text(result: Result) -> bytes:
+def yolo_text(result: Result, _file_name: str) -> bytes:
     """class cx cy w h score, with classes from 0."""
     found, size = result.detections, (result.width, result.height)
     start, end = found.boxes[:, :2] / size, found.boxes[:, 2:] / size
@@ -41,15 +38,6 @@ def yolo_text(result: Result) -> bytes:
     return "".join(
         f"{class_id - 1} {' '.join(f'{x:.6f}' for x in row)}\n" for class_id, row in rows
     ).encode()
-
-
-def has_unscored_boxes(path: Path) -> bool:
-    """Whether a label file holds boxes that are not predictions."""
-    content = path.read_bytes() if path.is_file() else b""
-    if path.suffix == LABEL_SUFFIXES["voc"]:
-        return content.count(b"<bndbox") > content.count(b"<score")
-    rows = (line.split() for line in content.splitlines())
-    return any(len(row) >= 5 and len(row) % 2 and row[0].isdigit() for row in rows)
 
 
 def _add(parent: ElementTree.Element, **children: object) -> None:

@@ -1,9 +1,8 @@
-"""What a person reads: tables on stdout; messages and progress on stderr."""
+"""Messages and progress on stderr, for the command line."""
 
-import json
 import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -24,7 +23,8 @@ def warn(message: object) -> None:
 
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        (warn if record.levelno >= logging.WARNING else say)(record.getMessage())
+        kind = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        say(kind + record.getMessage())
 
 
 @contextmanager
@@ -44,47 +44,10 @@ def showing_reports() -> Iterator[None]:
         logger.propagate = propagate
 
 
-def table(rows: Sequence[Sequence[object]], header: Sequence[str], left_columns: int = 1) -> str:
-    """Text columns first, then numbers, aligned by their width on a terminal."""
-    from rich.cells import cell_len
-
-    cells = [[printable(cell) for cell in row] for row in (header, *rows) if row]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-
-    def padded(column: int, cell: str) -> str:
-        gap = " " * (widths[column] - cell_len(cell))
-        return cell + gap if column < left_columns else gap + cell
-
-    return "".join(
-        "  ".join(padded(*cell) for cell in enumerate(row)).rstrip() + "\n" for row in cells
-    )
-
-
-def detection_tables(lines: Iterable[bytes]) -> Iterator[bytes]:
-    for record in map(json.loads, lines):
-        title = printable(record["image"]) + (
-            f" frame {record['frame']}" if "frame" in record else ""
-        )
-        if "error" in record:
-            text = f"{title}: failed\n"
-        elif found := record["detections"]:
-            rows = [
-                ("", d["label"], f"{d['score']:.3f}", *(f"{x:.1f}" for x in d["box"]), d["index"])
-                for d in found
-            ]
-            header = ("", "label", "score", "x1", "y1", "x2", "y2", "index")
-            text = f"{title} ({record['width']}x{record['height']})\n{table(rows, header, 2)}"
-        else:
-            text = f"{title}: nothing found\n"
-        yield text.encode()
-
-
 @contextmanager
-def progress(
-    title: str, total: int | None, done: int = 0, shown: bool = True
-) -> Iterator[Callable[..., None]]:
-    """Yields `advance(note="")`. The bar shows only on a terminal."""
-    if not (shown and sys.stderr.isatty()):
+def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[..., None]]:
+    """Yields `advance(note="")`. The bar shows only on a terminal, and not for one step."""
+    if total == 1 or not sys.stderr.isatty():
         yield lambda note="": None
         return
     from rich import progress as bars

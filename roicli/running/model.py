@@ -1,0 +1,57 @@
+"""The model of a command: its weights are loaded here, and nowhere else in a run."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from roicli.detector import Detector
+from roicli.model.spec import Spec
+from roicli.model.storage import load_weights, shipped_weights
+from roicli.reporting import warn
+
+
+class LoadedModel:
+    """Weights, and a `Detector` of them with `options`. `ray` is the address of a cluster."""
+
+    def __init__(
+        self, weights: Path | None, backbone: Path | None, ray: str | None = None, **options: Any
+    ) -> None:
+        self.options, self.ray = options, ray
+        self.weights = load_weights(weights, backbone)
+        self._weights_file = weights or shipped_weights()
+        self.files = [self._weights_file, backbone]  # which no output may replace
+        # With Ray, this one only checks the options: the workers choose their own devices.
+        own: dict[str, Any] = {"device": "cpu", "precision": "auto"} if ray else {}
+        self.detector = Detector(self.weights, **options | own)
+        warn_if_untrained_mode(self.detector.spec, self.detector.pool)
+
+    def settings(self) -> dict[str, Any]:
+        """All about the model that decides a result, which a resumed run must share."""
+        detector, precision = self.detector, self.options.get("precision", "auto")
+        return {
+            "weights": file_digest(self._weights_file),
+            "precision": detector.precision if precision == "auto" else precision,
+            "pool": detector.pool,
+            "size": detector.preprocessing.short_side,
+            "tile": detector.tile,
+            "max proposals": detector.max_proposals,
+            **vars(detector.selection),
+        }
+
+
+def warn_if_untrained_mode(spec: Spec, mode: str) -> None:
+    trained = spec.pooling.trained_modes
+    if mode not in trained:
+        warn(
+            f"these weights were trained for `pool=` {', '.join(trained)}; {mode} will be less "
+            "accurate"
+        )
+    elif mode == "keras-resize" and mode != spec.pooling.mode:
+        warn(
+            f"{mode} cuts boxes to whole cells, so it is far less accurate than {spec.pooling.mode}"
+        )
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()[:16]

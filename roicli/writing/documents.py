@@ -1,0 +1,127 @@
+"""A run's JSONL records rewritten as one document, piece by piece."""
+
+import csv
+import io
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from roicli.reading.boxes.text import guard_cell
+from roicli.reading.names import image_id
+from roicli.reporting import warn
+from roicli.results.records import to_line
+from roicli.text import counted, printable
+from roicli.writing.tables import table
+
+_CSV_HEADER = (
+    "image", "width", "height", "label", "score", "x1", "y1", "x2", "y2", "index",
+    "source_id", "source_label", "source_score", "frame", "time", "error",
+)  # fmt: skip
+
+
+def json_array(lines: Iterable[bytes]) -> Iterator[bytes]:
+    before = b"[\n"
+    for line in lines:
+        yield before + line.rstrip()
+        before = b",\n"
+    yield b"[]\n" if before == b"[\n" else b"\n]\n"
+
+
+def detection_tables(lines: Iterable[bytes]) -> Iterator[bytes]:
+    for record in map(json.loads, lines):
+        title = printable(record["image"]) + (
+            f" frame {record['frame']}" if "frame" in record else ""
+        )
+        if "error" in record:
+            text = f"{title}: failed\n"
+        elif found := record["detections"]:
+            rows = [
+                ("", d["label"], f"{d['score']:.3f}", *(f"{x:.1f}" for x in d["box"]), d["index"])
+                for d in found
+            ]
+            header = ("", "label", "score", "x1", "y1", "x2", "y2", "index")
+            text = f"{title} ({record['width']}x{record['height']})\n{table(rows, header, 2)}"
+        else:
+            text = f"{title}: nothing found\n"
+        yield text.encode()
+
+
+def csv_table(lines: Iterable[bytes]) -> Iterator[bytes]:
+    """A row for each detection, and one without a box for an image that has none."""
+    yield _csv_rows([dict(zip(_CSV_HEADER, _CSV_HEADER, strict=True))])
+    for record in map(json.loads, lines):
+        rows = [
+            record
+            | found
+            | dict(zip(("x1", "y1", "x2", "y2"), found["box"], strict=True))
+            | {f"source_{name}": value for name, value in found.get("source", {}).items()}
+            for found in record.get("detections", ())
+        ]
+        yield _csv_rows(rows or [record])
+
+
+def _csv_rows(rows: list[dict[str, Any]]) -> bytes:
+    text = io.StringIO()
+    cells = ([row.get(name) for name in _CSV_HEADER] for row in rows)
+    csv.writer(text).writerows(
+        [guard_cell(c) if isinstance(c, str) else c for c in row] for row in cells
+    )
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+class _UniqueIds:
+    """An image whose id another has taken goes by its whole name."""
+
+    def __init__(self, id_of_image: Callable[[str], int | str]) -> None:
+        self._id_of_image = id_of_image
+        self._owners: dict[int | str, str] = {}
+
+    def of(self, name: str) -> int | str:
+        wanted = self._id_of_image(name)
+        return wanted if self._owners.setdefault(wanted, name) == name else name
+
+
+def coco_results(
+    lines: Iterable[bytes], id_of_image: Callable[[str], int | str], category_ids: dict[str, int]
+) -> Iterator[bytes]:
+    def entries() -> Iterator[bytes]:
+        ids, unlisted = _UniqueIds(id_of_image), Counter[str]()
+        for record in map(json.loads, lines):
+            if "error" in record:
+                continue
+            name = record["image"]
+            number = ids.of(name)
+            for found in record["detections"]:
+                if found["label"] not in category_ids:
+                    unlisted[found["label"]] += 1
+                    continue
+                left, top, right, bottom = found["box"]
+                yield to_line(
+                    {
+                        "image_id": number,
+                        "category_id": category_ids[found["label"]],
+                        "bbox": [left, top, round(right - left, 2), round(bottom - top, 2)],
+                        "score": found["score"],
+                        "file_name": name,
+                        "category_name": found["label"],
+                    }
+                )
+        if unlisted:
+            warn(
+                f"left out {counted(unlisted.total(), 'detection')} of {', '.join(unlisted)}, "
+                "which `coco_ids=` has no category for; `class_map=` can name one"
+            )
+
+    return json_array(entries())
+
+
+def bottom_up_tsv(lines: Iterable[bytes]) -> Iterator[bytes]:
+    ids = _UniqueIds(image_id)
+    for record in map(json.loads, lines):
+        if "error" not in record:
+            name, text = ids.of(record["image"]), io.StringIO()
+            row = [f"{name}_{record['frame']}" if "frame" in record else name]
+            row += [record[key] for key in ("width", "height", "count", "boxes", "features")]
+            csv.writer(text, delimiter="\t", lineterminator="\n").writerow(row)
+            yield text.getvalue().encode(errors="backslashreplace")
