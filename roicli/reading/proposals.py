@@ -1,6 +1,8 @@
 """Finds each image's boxes: in the file or directory that the user named, or beside the image."""
 
+import functools
 import os
+import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -37,6 +39,7 @@ class BoxSource:
         self._asked = 0
         self._matched = 0
         self._streamed = listed is None
+        self._box_stems = functools.cache(_box_stems)
         if path and not path.is_dir():
             try:
                 self._file = read_box_file(path, box_format)
@@ -66,19 +69,27 @@ class BoxSource:
                 )
             return None
         if self._path is None:
-            found = _only_file(image.parent, (f"{image.name}.proposals", f"{image.stem}.proposals"))
+            found = self._own_file_in(
+                image.parent, (f"{image.name}.proposals", f"{image.stem}.proposals")
+            )
         else:
             top, *below = relative.parts
             if self._streamed and below and not (self._path / top).exists():
                 relative = PurePath(*below)  # `find photos/` puts the source's name in front
             name, stem = relative.name, relative.stem
             stems = (name, f"{name}.proposals", stem, f"{stem}.proposals", f"{stem}_boxes")
-            found = _only_file(self._path / relative.parent, stems)
+            found = self._own_file_in(self._path / relative.parent, stems)
             if found is None:
                 raise NoEntryError(
                     f"{self._path}: no file of boxes called {relative.parent / stem}.*"
                 )
         return found
+
+    def _own_file_in(self, directory: Path, stems: Sequence[str]) -> Path | None:
+        """One listing saves asking for dozens of names an image. Piped ones may come later."""
+        if not self._streamed and (present := self._box_stems(directory)) is not None:
+            stems = [stem for stem in stems if _loosely(stem) in present]
+        return _only_file(directory, stems)
 
     def rows_for(
         self, image: Path | None, relative: PurePath, own_file: Path | None
@@ -148,6 +159,20 @@ class BoxSource:
         if name is None:
             raise InputError(f"{path} holds several images' boxes, and none names this one")
         return file.by_image[name]
+
+
+def _box_stems(directory: Path) -> set[str] | None:
+    """None if the directory cannot be listed."""
+    try:
+        names = [_loosely(name) for name in os.listdir(directory)]
+    except OSError:
+        return None
+    return {name[: -len(end)] for name in names for end in BOX_SUFFIXES if name.endswith(end)}
+
+
+def _loosely(name: str) -> str:
+    """As the most forgiving file system compares names."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def _only_file(directory: Path, stems: Sequence[str]) -> Path | None:

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import orjson
+
 from roicli.errors import UsageError
 from roicli.files import hidden_beside, portable_path, replacing
 from roicli.writing.ownership import NotOursError, Stamp
@@ -146,7 +148,7 @@ class Journal:
             if not line.endswith(b"\n"):
                 break
             try:
-                record = json.loads(line)
+                record = _parsed(line)
                 key = record_key(record["image"], record.get("frame"))
             except (ValueError, KeyError, TypeError):
                 raise UsageError(
@@ -159,6 +161,13 @@ class Journal:
             if "error" in record:
                 self.failed[key] += 1
             self._kept_bytes += len(line)
+
+
+def _parsed(line: bytes) -> Any:
+    try:
+        return orjson.loads(line)
+    except ValueError:  # it is the quicker one, but refuses a file name that was not UTF-8
+        return json.loads(line)
 
 
 def _settings_file(results: Path) -> Path:
