@@ -1,16 +1,20 @@
 import io
 import struct
+import subprocess
+import sys
 import zlib
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pillow_heif
 import pytest
-from PIL import Image, ImageOps
+import torch
+from PIL import Image, ImageCms, ImageOps
 from tiny import photo, picture, write
 
-from roicli import Detector, InputError
-from roicli.reading.images import image_size, read_image
+from roicli import Detector, InputError, UsageError
+from roicli.reading.images import check_readable, image_size, read_image, snapshot
 
 
 def pixels(source):
@@ -154,3 +158,137 @@ def test_floats_a_little_past_white_do_not_turn_black(white):
 @pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
 def test_unreadable_exif_turns_nothing(suffix):
     assert read_image(photo(f"a.{suffix}", exif=b"Exif\0\0not a TIFF header")).hw == (90, 120)
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+@pytest.mark.parametrize("mode", ["L", "RGB", "RGBA"])
+@pytest.mark.parametrize("name", ["x.png", "x.tif", "plain.tif"])
+def test_any_depth_in_a_16_bit_file_is_the_8_bit_picture(name, mode, bits):
+    image = picture().convert(mode)
+    values = np.rint(np.asarray(image) / 255 * (2**bits - 1)).astype(np.uint16)
+    values[0, 0] = 65535  # a hot pixel
+    stored = values if mode == "L" else values[:, :, [2, 1, 0, 3][: len(mode)]]
+    cv2.imwrite(name, stored, [cv2.IMWRITE_TIFF_COMPRESSION, 1] if name == "plain.tif" else [])
+    for source in (name, values):
+        assert np.array_equal(pixels(source)[1:], np.asarray(image.convert("RGB"))[1:])
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.uint16])
+def test_dark_pictures_and_small_things_on_black_keep_their_brightness(kind):
+    dark, sparse = np.asarray(picture()) // 20, np.zeros((200, 200, 3), np.uint8)
+    sparse[:3, :3] = 100, 150, 200
+    for image in (dark, sparse):
+        assert np.array_equal(pixels(image.astype(kind) * (257 if kind is np.uint16 else 1)), image)
+
+
+@pytest.mark.parametrize("white", [1, 255])
+@pytest.mark.parametrize("stray", [2, 400, 1e9, np.inf, -9999])
+def test_one_stray_pixel_does_not_set_a_float_tiffs_scale(white, stray):
+    grey = picture().convert("L")
+    values = np.asarray(grey, np.float32) / 255 * white
+    values[0, 0] = stray * white
+    Image.fromarray(values).save("x.tif")
+    assert np.array_equal(pixels("x.tif")[1:, :, 0], np.asarray(grey)[1:])
+
+
+def test_wide_highlights_do_not_turn_floats_black():
+    values = np.asarray(picture()) / 255 * 4
+    assert np.array_equal(pixels(values), picture())
+
+
+@pytest.mark.parametrize("change", [lambda x: (x - 0.45) / 0.22, lambda x: x * np.nan])
+def test_normalised_values_and_nan_are_refused(change):
+    with pytest.raises(InputError, match="scale them to 0-255"):
+        read_image(change(np.asarray(picture()) / 255))
+
+
+def srgb_profile():
+    return ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+
+
+def swapped_profile():
+    """Says that the first channel is blue and the last one red."""
+    return srgb_profile().replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?X", b"bX")
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("x.jpg", "RGB"), ("x.tif", "RGB"), ("x.webp", "RGB"), ("x.png", "RGBA"), ("x.png", "P")],
+)
+def test_a_colour_profile_is_applied_once(name, mode):
+    def saved(**options):
+        picture().convert(mode).save(name, **options)
+        return read_image(name).pixels
+
+    plain = np.asarray(saved(), int)
+    shown = saved(icc_profile=swapped_profile())
+    assert np.abs(np.asarray(shown) - plain[:, :, ::-1]).max() <= 1
+    assert np.array_equal(pixels(shown), shown)
+    for harmless in (srgb_profile(), b"not a profile"):
+        assert np.array_equal(saved(icc_profile=harmless), plain)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}])
+def test_a_jpeg_may_lack_its_last_bytes_but_not_its_picture(mode, options):
+    picture(400, 300).convert(mode).save("x.jpg", exif=turned(), **options)
+    whole = Path("x.jpg").read_bytes()
+    for missing in (1, 2, 3, 40):
+        assert np.abs(pixels(whole[:-missing]) - pixels(whole).astype(int)).mean() < 1
+        assert read_image(whole[:-missing], enough_side=75).pixels.size == (75, 100)
+    for share in (0.3, 0.5) if "progressive" in options else (0.3, 0.5, 0.85):
+        with pytest.raises(InputError, match="damaged image"):
+            read_image(whole[: int(len(whole) * share)])
+
+
+@pytest.mark.parametrize("colour", ["black", (128, 128, 128)])
+def test_a_plain_border_is_not_taken_for_lost_picture(colour):
+    ImageOps.pad(picture(), (200, 300), color=colour).save("x.jpg")
+    assert np.array_equal(pixels(Path("x.jpg").read_bytes()[:-2]), pixels("x.jpg"))
+
+
+def test_unreadable_images_are_counted_and_named():
+    whole = photo("x.jpg").read_bytes()
+    good = [Path("x.jpg"), write("nearly.jpg", whole[:-2]), photo("x.png")]
+    check_readable(good)
+    bad = [write(f"{index}.jpg", whole[: len(whole) // 2]) for index in range(5)]
+    with pytest.raises(
+        UsageError, match=r"^5 images cannot be read.* 0\.jpg: .* 2\.jpg: [^;]*; ...$"
+    ):
+        check_readable(good + bad)
+
+
+@pytest.mark.parametrize("kind", [torch.uint8, torch.float32, torch.float16, torch.bfloat16])
+def test_tensors_are_images(device, kind):
+    values = torch.tensor(np.asarray(picture()), device=device)
+    if kind != torch.uint8:
+        values = (values / 255).to(kind).requires_grad_()
+    for tensor in (values, values.permute(2, 0, 1).contiguous()):
+        assert np.array_equal(pixels(tensor), picture())
+    assert np.array_equal(pixels(values[None, :, :, 0])[:, :, 2], picture().getchannel(0))
+    with pytest.raises(InputError, match=r"not \(2, 90, 120, 3\)"):
+        read_image(torch.stack([values, values]))
+
+
+def test_a_snapshot_outlives_changes_to_its_image():
+    array, image, data = np.array(picture()), picture(), bytearray(photo("x.png").read_bytes())
+    copies = [snapshot(source) for source in (array, torch.from_numpy(array), image, data)]
+    array[:], data[:] = 0, b""
+    image.paste(0, (0, 0, *image.size))
+    assert all(np.array_equal(pixels(copy), picture()) for copy in copies)
+
+
+@pytest.mark.slow
+def test_reading_leaves_the_process_alone_and_needs_no_torch():
+    pillow_heif.from_pillow(picture()).save("x.heic")
+    write("x.jpg", photo("x.jpg").read_bytes()[:-2])
+    program = """
+import sys, warnings, numpy
+from PIL import Image, ImageFile
+filters = list(warnings.filters)
+from roicli.reading.images import read_image
+read_image("x.heic"), read_image("x.jpg")
+assert warnings.filters == filters and not ImageFile.LOAD_TRUNCATED_IMAGES
+assert "HEIF" not in Image.OPEN and "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -1,10 +1,12 @@
 """The `roicli` command: its subcommands, and how a process starts and ends."""
 
 import gc
+import glob
 import io
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
@@ -82,13 +84,24 @@ def run(arguments: Sequence[str]) -> int:
         return 1
 
 
+def expand_wildcards(argument: str) -> list[str]:
+    """What a Unix shell makes of `*.jpg`, which Windows shells pass on as it is."""
+    if argument.startswith("-") or not set(argument) & set("*?"):
+        return [argument]
+    return sorted(glob.glob(argument.replace("[", "[[]"), recursive=True)) or [argument]
+
+
 def main() -> None:
     reuse_freed_memory()
     gc.set_threshold(200_000)  # importing torch makes many objects and no garbage
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    code = run(sys.argv[1:])
+    warnings.filterwarnings("ignore", module="PIL")  # odd EXIF, and sizes within our own limit
+    arguments = sys.argv[1:]
+    if os.name == "nt":
+        arguments = [name for argument in arguments for name in expand_wildcards(argument)]
+    code = run(arguments)
     try:
         sys.stdout.flush()
     except OSError as error:

@@ -2,20 +2,23 @@
 
 import io
 import os
+import re
 import struct
-import warnings
-from collections.abc import Sequence
-from contextlib import suppress
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Protocol, runtime_checkable
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from roicli.concurrency import map_ahead
 from roicli.errors import InputError, UsageError
 from roicli.extras import require
+from roicli.reading.jpeg import with_end
+from roicli.reading.pixels import from_array, to_srgb
 from roicli.reporting import progress
 from roicli.text import counted
 
@@ -23,7 +26,11 @@ MAX_PIXELS = 160_000_000  # under the count at which Pillow itself refuses
 # Decoded by Pillow alone: its EPS reader, for one, would start Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1")
-_DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError, struct.error)
+_DECODING_ERRORS = (
+    OSError, ValueError, SyntaxError, EOFError, RuntimeError, LookupError, TypeError, struct.error,
+)  # fmt: skip
+_WIDE_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")  # Pillow's names for layouts of 16-bit colour
+_OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 _TURNS: dict[object, Image.Transpose] = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -33,9 +40,6 @@ _TURNS: dict[object, Image.Transpose] = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-
-warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")  # odd EXIF
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 @runtime_checkable
@@ -66,23 +70,25 @@ class Photo:
 
 def read_image(source: ImageSource, enough_side: int | None = None) -> Photo:
     """A large JPEG is decoded at a fraction of its size that keeps `enough_side` pixels a side."""
-    try:
+    if isinstance(source, str | bytes | bytearray | os.PathLike):
+        with image_file(source) as file:
+            return file.read(enough_side)
+    with _explaining():
         if isinstance(source, Image.Image):
-            return _decode(_copied(source), None)
-        if isinstance(source, np.ndarray):
-            return _decode(_from_array(source), None)
-        if isinstance(source, Tensor):
-            return _decode(_from_array(_tensor_values(source)), None)
-        if not isinstance(source, str | bytes | bytearray | os.PathLike):
+            image = _copied(source)
+        elif isinstance(source, np.ndarray):
+            image = from_array(source)
+        elif isinstance(source, Tensor):
+            image = from_array(_tensor_values(source))
+        else:
             raise InputError(
                 f"an image must be a path, bytes, a PIL image, a NumPy array or a torch tensor, "
                 f"not {type(source).__name__}"
             )
-        in_memory = isinstance(source, bytes | bytearray)
-        with io.BytesIO(source) if in_memory else open(source, "rb") as stream:  # type: ignore[arg-type]
-            return _decode(_open(stream), enough_side)
-    except _DECODING_ERRORS as error:
-        raise _explain(error) from error
+        if not image.width or not image.height:
+            raise InputError("the image has no pixels")
+        pixels = to_srgb(_upright(image))
+        return Photo(pixels, *pixels.size)
 
 
 def read_named_image(path: Path, enough_side: int | None = None) -> Photo:
@@ -132,11 +138,81 @@ def snapshot(image: ImageSource) -> ImageSource:
 
 def image_size(path: Path) -> tuple[int, int]:
     """Width and height as displayed, from the header where the format allows."""
-    try:
-        with path.open("rb") as stream:
-            return _displayed_size(_open(stream))
-    except _DECODING_ERRORS as error:
-        raise _explain(error) from error
+    with image_file(path) as file:
+        return _displayed_size(file.image)
+
+
+def check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise _too_large()
+
+
+class ImageFileReader:
+    """An open image file. `image` has its header, and seeking in it chooses a page."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream if stream.seekable() else io.BytesIO(stream.read())
+        self.image = _open(self._stream)
+
+    def read(self, enough_side: int | None = None) -> Photo:
+        """The first picture. This uses up the reader."""
+        is_wide = self._is_wide()  # loading forgets it, and a PNG may be loaded for its size
+        size = _displayed_size(self.image)
+        return Photo(to_srgb(self._wide_colour() if is_wide else self._loaded(enough_side)), *size)
+
+    def read_page(self) -> Image.Image:
+        with _explaining():
+            check_size(*self.image.size)
+            return to_srgb(self._wide_colour() if self._is_wide() else _upright(self.image).copy())
+
+    def _is_wide(self) -> bool:
+        return any(_WIDE_COLOUR.fullmatch(_layout(tile)) for tile in self.image.tile)
+
+    def _loaded(self, enough_side: int | None) -> Image.Image:
+        least_size = (enough_side, enough_side) if enough_side else None
+        self.image.draft(None, least_size)
+        try:
+            self.image.load()
+        except OSError:
+            if self.image.format not in ("JPEG", "MPO"):
+                raise
+            self._stream.seek(0)
+            mended = with_end(self._stream.read())
+            mended.draft(None, least_size)
+            return _upright(mended)
+        return _upright(self.image)
+
+    def _wide_colour(self) -> Image.Image:
+        """Pillow keeps the high byte of 16-bit colour, where 10-bit data has next to nothing.
+
+        Told the opposite byte order, it keeps the low byte instead.
+        """
+        other = _open(self._stream)
+        other.seek(self.image.tell())
+        other.tile = [_with_bytes_swapped(tile) for tile in other.tile]
+        high, low = (np.asarray(_upright(image)) for image in (self.image, other))
+        image = from_array(high.astype(np.uint16) << 8 | low)
+        image.info["icc_profile"] = self.image.info.get("icc_profile")
+        return image
+
+
+@contextmanager
+def image_file(source: str | os.PathLike[str] | bytes | bytearray) -> Iterator[ImageFileReader]:
+    """Whatever goes wrong with the file inside the block becomes an InputError."""
+    with (
+        _explaining(),
+        io.BytesIO(source) if isinstance(source, bytes | bytearray) else open(source, "rb") as data,
+    ):
+        yield ImageFileReader(data)
+
+
+def _layout(tile: Any) -> str:
+    return str(tile.args[0] if isinstance(tile.args, tuple) and tile.args else tile.args)
+
+
+def _with_bytes_swapped(tile: Any) -> Any:
+    layout = _WIDE_COLOUR.sub(lambda match: match[1] + _OTHER_BYTE_ORDER[match[2]], _layout(tile))
+    return tile._replace(args=(layout, *tile.args[1:]) if isinstance(tile.args, tuple) else layout)
 
 
 def _copied(image: Image.Image) -> Image.Image:
@@ -146,30 +222,35 @@ def _copied(image: Image.Image) -> Image.Image:
         raise InputError("the PIL image's file was closed before its pixels were read") from None
 
 
-def _explain(error: Exception) -> InputError:
-    if isinstance(error, OSError) and error.strerror:
-        return InputError(f"cannot be read: {error.strerror.lower()}")
-    return InputError(f"damaged image: {error}")
+@contextmanager
+def _explaining() -> Iterator[None]:
+    try:
+        yield
+    except Image.DecompressionBombError:
+        raise _too_large() from None
+    except _DECODING_ERRORS as error:
+        if isinstance(error, OSError) and error.strerror:
+            raise InputError(f"cannot be read: {error.strerror.lower()}") from error
+        raise InputError(f"damaged image: {error}") from error
 
 
-def _open(stream: IO[bytes]) -> Image.Image:
-    if not stream.seekable():
-        stream = io.BytesIO(stream.read())
+def _too_large() -> InputError:
+    return InputError(f"image is over the limit of {MAX_PIXELS // 10**6} megapixels")
+
+
+def _open(stream: IO[bytes]) -> ImageFile.ImageFile:
+    stream.seek(0)
     start = stream.read(12)
     if not start:
         raise InputError("not an image: the file is empty")
-    formats: tuple[str, ...] = _FORMATS
-    if start[4:8] == b"ftyp" and start[8:] in _HEIF_BRANDS:
-        require("pillow_heif", "heic", InputError).register_heif_opener()
-        formats = ("HEIF", "AVIF")
     try:
-        image = Image.open(stream, formats=formats)
+        image = Image.open(stream, formats=_FORMATS)
     except UnidentifiedImageError:
-        raise InputError("not an image: the content is in no known format") from None
-    except Image.DecompressionBombError:
-        raise InputError(f"image is over the limit of {MAX_PIXELS // 10**6} megapixels") from None
-    if image.width * image.height > MAX_PIXELS:
-        raise InputError(f"image is over the limit of {MAX_PIXELS // 10**6} megapixels")
+        if start[4:8] != b"ftyp" or start[8:] not in _HEIF_BRANDS:
+            raise InputError("not an image: the content is in no known format") from None
+        stream.seek(0)
+        image = require("pillow_heif", "heic", InputError).HeifImageFile(stream)
+    check_size(*image.size)
     return image
 
 
@@ -189,49 +270,11 @@ def _displayed_size(image: Image.Image) -> tuple[int, int]:
     return (image.height, image.width) if turned else image.size
 
 
-def _decode(image: Image.Image, enough_side: int | None) -> Photo:
-    width, height = _displayed_size(image)
-    if not width or not height:
-        raise InputError("the image has no pixels")
-    if enough_side:
-        image.draft(None, (enough_side, enough_side))
+def _upright(image: Image.Image) -> Image.Image:
     image.load()
     # Not ImageOps.exif_transpose: it rewrites every tag, and fails on a camera's odd ones.
-    if (turn := _TURNS.get(_orientation(image))) is not None:
-        image = image.transpose(turn)
-    return Photo(_to_rgb(image), width, height)
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        image = Image.fromarray(_to_8_bit(np.asarray(image)))
-    if image.has_transparency_data:  # as a viewer shows it: hidden pixels are not scored
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _to_8_bit(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    """White is 65535 in 16 bits. Wider types name no white, so the values have to tell."""
-    if values.dtype == np.uint8:
-        return values
-    lowest, highest = float(values.min()), float(values.max())
-    if not 0 <= lowest <= highest <= 65535:
-        raise InputError(f"pixel values run from {lowest:g} to {highest:g}; scale them to 0-255")
-    # Filters and resampling take floats a little past white.
-    brightest = highest / 1.5 if values.dtype.kind == "f" else highest
-    if (values.dtype.kind, values.dtype.itemsize) == ("u", 2) or brightest > 255:
-        white = 65535
-    else:
-        white = 1 if brightest <= 1 and values.dtype.kind in "fb" else 255
-    return np.rint(values.astype(np.float32) * (255 / white)).clip(max=255).astype(np.uint8)
-
-
-def _from_array(array: np.ndarray[Any, Any]) -> Image.Image:
-    if array.ndim == 3 and array.shape[2] == 1:
-        array = array[:, :, 0]
-    if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))):
-        raise InputError(f"an image array must be (height, width, 3) RGB, not {array.shape}")
-    return Image.fromarray(_to_8_bit(array))
+    turn = _TURNS.get(_orientation(image))
+    return image if turn is None else image.transpose(turn)
 
 
 def _tensor_values(tensor: Tensor) -> np.ndarray[Any, Any]:

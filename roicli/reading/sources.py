@@ -11,9 +11,12 @@ from typing import BinaryIO
 
 from roicli.errors import InputError, UsageError
 from roicli.reading.boxes import BoxFile, BoxRows, plain_keys, record_rows
+from roicli.reading.frames import FrameFinder, has_frames, read_frames
 from roicli.reading.names import is_image_name, is_marked, is_video_name
 from roicli.reading.proposals import BoxSource
-from roicli.reading.video import Frame, FrameFinder, read_frames
+from roicli.reading.video import Frame
+from roicli.reporting import note
+from roicli.text import counted
 
 STDIN = "-"
 MAX_STDIN_BYTES = 1 << 30  # for one image or one line
@@ -41,25 +44,32 @@ class Input:
 
 def images_under(directory: Path) -> Iterator[Path]:
     """In sorted order, leaving out hidden files and roicli's own drawings."""
+    return (path for path in _media_under(directory) if not is_video_name(path.name))
 
-    def walk(folder: Path, ancestors: frozenset[str]) -> Iterator[Path]:
-        real = os.path.realpath(folder)
-        if real in ancestors:
-            return
+
+def _media_under(folder: Path, ancestors: frozenset[str] = frozenset()) -> Iterator[Path]:
+    """Images and videos. What cannot be read is listed too, so that it gets an error record."""
+    real = os.path.realpath(folder)
+    if real in ancestors:
+        return
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError:
+        yield folder
+        return
+    for entry in entries:
+        if (name := entry.name).startswith("."):
+            continue
         try:
-            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-        except OSError:
-            yield folder  # reading it fails again, and that becomes its error record
-            return
-        for entry in entries:
-            if entry.name.startswith("."):
-                continue
-            if entry.is_dir():
-                yield from walk(folder / entry.name, ancestors | {real})
-            elif is_image_name(entry.name) and not is_marked(entry.name):
-                yield folder / entry.name
-
-    return walk(directory, frozenset())
+            is_folder = entry.is_dir()
+            is_pipe_or_device = not (is_folder or entry.is_file()) and os.path.exists(entry)
+        except OSError:  # a link that leads back to itself
+            is_folder = is_pipe_or_device = False
+        is_media = (is_image_name(name) or is_video_name(name)) and not is_marked(name)
+        if is_folder:
+            yield from _media_under(folder / name, ancestors | {real})
+        elif is_media and not is_pipe_or_device:
+            yield folder / name
 
 
 class Sources:
@@ -89,9 +99,18 @@ class Sources:
         paths = [] if self.streamed else [Path(argument) for argument in arguments]
         paths = [path for path in paths if not is_marked(path.name)] or paths  # *.jpg takes them in
         self.directories = [path for path in paths if os.path.isdir(path)]
-        self.root, self.listed = _list(paths, set(self.directories))
+        self.root, self.listed, videos = _list(paths, set(self.directories))
+        left_out = videos and (
+            f"left out {counted(len(videos), 'video')}, such as {videos[0]}; a video is read only "
+            "when it is named itself"
+        )
         if not self.listed and not self.streamed:
-            raise UsageError(f"no images in {', '.join(arguments)}")
+            raise UsageError(
+                f"no images in {', '.join(arguments)}" + (f": {left_out}" if left_out else "")
+            )
+        if left_out:
+            note(left_out)
+        self._why_no_frames: str | None = None
         self.digest = hashlib.sha256(
             repr(sorted(map(os.path.abspath, arguments))).encode()
         ).hexdigest()[:16]
@@ -104,12 +123,20 @@ class Sources:
 
     @property
     def image_count(self) -> int | None:
-        """None where it cannot be known beforehand."""
-        return None if self.streamed or self.has_video else len(self.listed)
+        """None where it cannot be known beforehand. Among many, a file with pages counts once."""
+        if self.streamed or self._has_video:
+            return None
+        return None if len(self.listed) == 1 and has_frames(self.listed[0][0]) else len(self.listed)
 
     @property
-    def has_video(self) -> bool:
+    def _has_video(self) -> bool:
         return any(is_video_name(path.name) for path, _ in self.listed)
+
+    def refuse_frames(self, reason: str) -> None:
+        """A named video stops the run. Frames and pages that turn up later fail their input."""
+        if self._has_video:
+            raise UsageError(reason)
+        self._why_no_frames = reason
 
     @property
     def collection(self) -> BoxFile | None:
@@ -124,9 +151,13 @@ class Sources:
         )
         for position, item in enumerate(self._read_stdin() if self.streamed else listed):
             item = self._with_boxes(replace(item, position=position))
-            is_video = item.path and is_video_name(item.name) and not item.frame and not item.error
-            if is_video and position % shard[1] == shard[0]:
-                yield from self._each_frame(item)
+            source = item.path or item.data
+            if not source or item.error or position % shard[1] != shard[0]:
+                yield item
+            elif self._why_no_frames and has_frames(source):
+                yield replace(item, error=self._why_no_frames)
+            elif not item.frame and has_frames(source):
+                yield from self._each_frame(item, source)
             else:
                 yield item
         if self._boxes:
@@ -147,13 +178,12 @@ class Sources:
         except InputError as error:
             return replace(item, error=str(error))
 
-    def _each_frame(self, video: Input) -> Iterator[Input]:
-        assert video.path is not None
+    def _each_frame(self, whole: Input, source: Path | bytes) -> Iterator[Input]:
         try:
-            for frame in read_frames(video.path, self.every):
-                yield replace(video, frame=frame)
+            for frame in read_frames(source, self.every):
+                yield replace(whole, data=None, frame=frame, error=frame.error)
         except InputError as error:
-            yield replace(video, error=str(error))
+            yield replace(whole, error=str(error))
 
     def _read_stdin(self) -> Iterator[Input]:
         stdin = self._stdin
@@ -193,8 +223,9 @@ class Sources:
             return Input(place, PurePath("stdin"), error=f'{place} needs an "image" with a path')
         item = _streamed(name)
         try:
-            if isinstance(number := record.get("frame"), int) and is_video_name(name):
-                item = replace(item, frame=self._frames.find(Path(name), number))
+            if isinstance(number := record.get("frame"), int) and has_frames(Path(name)):
+                frame = self._frames.find(Path(name), number)
+                item = replace(item, frame=frame, error=frame.error)
             return replace(item, rows=record_rows(record, "stdin", self.box_format))
         except InputError as error:
             return replace(item, error=str(error))
@@ -207,13 +238,38 @@ def _streamed(name: str) -> Input:
     return Input(name, path.relative_to(root) if path.name else PurePath("root"), Path(name))
 
 
-def _list(paths: list[Path], directories: set[Path]) -> tuple[str, list[tuple[Path, PurePath]]]:
-    """The deepest directory that holds every source, and each image with its name below that."""
-    if not paths:
-        return os.getcwd(), []
+def _list(
+    paths: list[Path], directories: set[Path]
+) -> tuple[str, list[tuple[Path, PurePath]], list[Path]]:
+    """The root of the sources, each input with its name below that, and the videos left out."""
+    files: list[Path] = []
+    videos: list[Path] = []
+    for path in paths:
+        for file in _media_under(path) if path in directories else [path]:
+            (videos if file != path and is_video_name(file.name) else files).append(file)
     folders = [os.path.abspath(path if path in directories else path.parent) for path in paths]
-    root = os.path.commonpath(folders)
-    files = (
-        file for path in paths for file in (images_under(path) if path in directories else [path])
+    root = common_root(folders or [os.getcwd()])
+    named = set(map(os.path.abspath, paths))
+    return (
+        root,
+        [(file, PurePath(name_below(root, os.path.abspath(file)))) for file in files],
+        [video for video in videos if os.path.abspath(video) not in named],
     )
-    return root, [(file, PurePath(os.path.relpath(file, root))) for file in files]
+
+
+def common_root(folders: list[str]) -> str:
+    """The deepest folder that holds them all. Among Windows drives, that of the first's drive."""
+    drive = _drive(folders[0])
+    return os.path.commonpath([folder for folder in folders if _drive(folder) == drive])
+
+
+def name_below(root: str, path: str) -> str:
+    """A path on another drive than the root's goes below a folder named after its drive."""
+    if _drive(path) == _drive(root):
+        return os.path.relpath(path, root)
+    drive, rest = os.path.splitdrive(path)
+    return re.sub(r"\W+", "_", drive).strip("_") + rest
+
+
+def _drive(path: str) -> str:
+    return os.path.splitdrive(path)[0].lower()

@@ -1,71 +1,159 @@
-"""Frames of a video file, through PyAV."""
+"""Frames of a video file as a player shows them, through PyAV."""
 
+import heapq
+import math
+import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
 from roicli.errors import InputError
 from roicli.extras import require
-from roicli.reading.images import MAX_PIXELS
+from roicli.reading.images import check_size
+from roicli.reading.video_length import is_cut_short
 
 # Real containers only: a playlist under a video's name would make FFmpeg open other addresses.
 _OPTIONS = {
     "format_whitelist": "mov,mp4,avi,matroska,webm,mpeg,mpegts,mpegvideo,asf",
     "protocol_whitelist": "none",
 }
+_WITHOUT_DISPLAY_TIMES = ("avi", "asf")  # these stamp a packet with its time of decoding only
 
 
 @dataclass(frozen=True)
 class Frame:
-    """`time` is in seconds from the first frame."""
+    """A video's frame or an image's page, with either its `image` or an `error`.
+
+    `time` is in seconds from the first frame. The pages of a document have none.
+    """
 
     number: int
-    time: float
-    image: Image.Image
+    time: float | None
+    image: Image.Image | None = None
+    error: str | None = None
 
 
-def read_frames(path: Path, every: int = 1) -> Iterator[Frame]:
+def read_video(path: Path, every: int = 1) -> Iterator[Frame]:
     av = require("av", "video", InputError)
     try:
-        with path.open("rb") as stream, av.open(stream, options=_OPTIONS) as container:
-            if not container.streams.video:
-                raise InputError("the file holds no video")
-            video = container.streams.video[0]
-            if video.codec_context.width * video.codec_context.height > MAX_PIXELS:
-                raise InputError(f"frames are over the limit of {MAX_PIXELS // 10**6} megapixels")
-            start, number = None, -1
-            for number, frame in enumerate(container.decode(video)):
-                time = (
-                    number / float(video.guessed_rate or 25) if frame.time is None else frame.time
-                )
-                start = time if start is None else start
-                if number % every == 0:
-                    upright = frame.to_image().rotate(frame.rotation, expand=True)
-                    yield Frame(number, round(time - start, 4), upright)
-            if number < 0:
-                raise InputError("damaged video: no frame could be decoded")
+        with (
+            path.open("rb") as stream,
+            av.open(stream, options=_OPTIONS, metadata_errors="replace") as container,
+        ):
+            video = _Video(av, container, is_cut_short(stream, container.format.name))
+            yield from video.frames(every)
     except av.FFmpegError as error:
         raise InputError(f"damaged video: {error.strerror}") from error
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}") from error
+    except ValueError as error:  # PyAV's own, for what it has no name for
+        raise InputError(f"damaged video: {error}") from error
 
 
-class FrameFinder:
-    """Frames by number. Rising numbers of one video are decoded in a single pass."""
+class _Video:
+    """The first video stream of an open container."""
 
-    def __init__(self) -> None:
-        self._path: Path | None = None
-        self._frames: Iterator[Frame] = iter(())
-        self._last = -1
+    def __init__(self, av: Any, container: Any, cut_short: bool) -> None:
+        self._av, self._container, self._cut_short = av, container, cut_short
+        cover = av.stream.Disposition.attached_pic
+        streams = [stream for stream in container.streams.video if not stream.disposition & cover]
+        if not streams:
+            raise InputError("the file holds no video")
+        self._stream = streams[0]
+        if self._stream.codec_context is None:
+            raise InputError("the video's codec is unknown to FFmpeg; convert it to H.264")
+        self._pixel_aspect = self._stream.sample_aspect_ratio or 1
+        self._displayed_size(self._stream.codec_context)
+        self._stamp = "dts" if container.format.name in _WITHOUT_DISPLAY_TIMES else "pts"
+        self._turns: dict[int, tuple[bool, int]] = {}
 
-    def find(self, path: Path, number: int) -> Frame:
-        if path != self._path or number <= self._last:
-            self._frames = read_frames(path)
-        self._path, self._last = None, number
-        for frame in self._frames:
-            if frame.number == number:
-                self._path = path
-                return frame
-        raise InputError(f"the video has no frame {number}")
+    def frames(self, every: int) -> Iterator[Frame]:
+        period = 1 / float(self._stream.guessed_rate or 25)
+        start, time, number = None, -period, -1
+        for number, (stamp, frame) in enumerate(self._decoded()):
+            last, time = time, time + period  # unless the file states a time that rises
+            if stamp is not None and math.isfinite(stamp):
+                stated = float(stamp * self._stream.time_base)
+                start = stated - time if start is None else start
+                time = stated - start if stated - start > last else time
+            if number % every:
+                continue
+            if frame is None or frame.is_corrupt:
+                yield Frame(number, round(time, 4), error=f"frame {number} is damaged")
+            else:
+                yield Frame(number, round(time, 4), self._displayed(frame))
+        if number < 0:
+            raise InputError("damaged video: no frame could be decoded")
+        if self._cut_short:
+            raise InputError(f"damaged video: the file is cut short after frame {number}")
+
+    def _decoded(self) -> Iterator[tuple[float | None, Any]]:
+        """Each frame with its time stamp, in the order of display. A lost frame is None."""
+        # Frames come out later than their packets go in, and in another order. So a packet that
+        # may have been lost waits here until a later frame shows that its own never came.
+        doubtful: list[float] = []
+        given_up: set[float] = set()
+        after_damage = any_decoded = False
+        for packet in self._packets():
+            stamp = getattr(packet, self._stamp, None)
+            try:
+                frames, failed = self._stream.codec_context.decode(packet), False
+            except self._av.FFmpegError:
+                frames, failed = [], packet is not None
+            # Until the next key frame, a decoder may also drop frames without a word.
+            after_damage = failed or (after_damage and not (packet and packet.is_keyframe))
+            if failed or (after_damage and stamp is not None):
+                heapq.heappush(doubtful, -math.inf if stamp is None else stamp)
+            for frame in frames:
+                shown = getattr(frame, self._stamp)
+                if shown in given_up:  # too late: it has been counted
+                    continue
+                while doubtful and (shown is None or doubtful[0] <= shown):
+                    if (lost := heapq.heappop(doubtful)) != shown:
+                        given_up.add(lost)
+                        yield lost, None
+                any_decoded = True
+                yield shown, frame
+        if any_decoded and not self._cut_short:
+            yield from ((lost, None) for lost in sorted(doubtful))
+
+    def _packets(self) -> Iterator[Any]:
+        """The stream's packets, and then None, which makes a decoder give up what it holds."""
+        try:
+            for packet in self._container.demux(self._stream):
+                if packet.size and not (self._cut_short and packet.is_corrupt):
+                    yield packet
+        except self._av.FFmpegError:
+            self._cut_short = True
+        yield None
+
+    def _displayed_size(self, picture: Any) -> tuple[int, int]:
+        size = max(round(picture.width * self._pixel_aspect), 1), picture.height
+        check_size(max(size[0], picture.width), size[1])
+        return size
+
+    def _displayed(self, frame: Any) -> Image.Image:
+        width, height = self._displayed_size(frame)
+        image: Image.Image = frame.to_image(width=width, height=height)
+        if frame.rotation not in self._turns:
+            self._turns[frame.rotation] = _turn(frame)
+        mirrored, degrees = self._turns[frame.rotation]
+        if mirrored:
+            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        return image.rotate(degrees, expand=True) if degrees else image
+
+
+def _turn(frame: Any) -> tuple[bool, int]:
+    """Whether to mirror a frame, and by how many degrees to turn it anticlockwise after that."""
+    matrix = None
+    with suppress(ValueError):  # side data of a kind that PyAV does not know
+        matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return False, frame.rotation if abs(frame.rotation) <= 180 else 0
+    a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))  # (x, y) goes to (ax + cy, bx + dy)
+    mirrored = a * d < b * c
+    return mirrored, -round(math.degrees(math.atan2(-b, -a) if mirrored else math.atan2(b, a)))

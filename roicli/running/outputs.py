@@ -54,8 +54,8 @@ class Outputs:
             raise UsageError(f"{self.path}: records are text; for a drawn image use `draw=` DIR")
         if self.format.image_file and not self.path and sources.image_count != 1:
             raise UsageError(f"{chosen} writes a file for each image: give a directory with -o")
-        if sources.has_video and not self.format.holds_frames:
-            raise UsageError(f"{chosen} cannot hold video frames; use jsonl or csv")
+        if not self.format.holds_frames:
+            sources.refuse_frames(f"{chosen} cannot hold video frames or pages; use jsonl or csv")
         if self.class_map and not self.coco_ids:
             raise UsageError("`class_map=` matches classes to those of `coco_ids=`; give both")
         if directory and directory.suffix.lower() == self.format.suffix and not directory.is_dir():

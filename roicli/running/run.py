@@ -79,7 +79,8 @@ class Run:
                     advised = True
                 self.tally.succeeded += not outcome.error
                 self.tally.found += outcome.count
-                advance()
+                if not (total and item.frame and item.frame.number):  # a total counts files
+                    advance()
                 yield outcome
         self.tally.seconds = time.perf_counter() - started
 

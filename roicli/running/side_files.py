@@ -45,11 +45,10 @@ class SideFiles:
             return
         root, suffix, names = self.results.root, self.results.suffix, self.results.new_names()
         for position, (path, relative) in enumerate(sources.listed):
+            wanted = [whole := names.reserve(relative, None, suffix)]
             if is_video_name(path.name):
-                frames = glob.escape(relative.stem) + "_" + "[0-9]" * 6 + suffix
-                wanted = [relative.with_name(f.name) for f in (root / relative).parent.glob(frames)]
-            else:
-                wanted = [names.reserve(relative, None, suffix)]
+                frames = glob.escape(whole.stem) + "_" + "[0-9]" * 6 + suffix
+                wanted = [whole.with_name(f.name) for f in (root / whole).parent.glob(frames)]
             for name in wanted if position % shard[1] == shard[0] else ():
                 self.results.check(name)
 
@@ -102,7 +101,7 @@ class SideFiles:
             if not self._video:
                 path = self._drawings.video_path(names.drawing)
                 self._video = names.drawing, VideoWriter(path, outcome.drawn_frame.size)
-            self._video[1].add(outcome.drawn_frame, item.frame.time)
+            self._video[1].add(outcome.drawn_frame, item.frame.time or 0)
 
     def finish(self) -> None:
         self._close_video()

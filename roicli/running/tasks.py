@@ -53,13 +53,14 @@ def failure(item: Input, error: object) -> Outcome:
 
 
 def _identity(item: Input) -> Record:
-    return {"image": item.name} | (
-        {"frame": item.frame.number, "time": item.frame.time} if item.frame else {}
-    )
+    identity: Record = {"image": item.name}
+    if frame := item.frame:
+        identity |= {"frame": frame.number} | ({} if frame.time is None else {"time": frame.time})
+    return identity
 
 
 def _source(item: Input) -> ImageSource:
-    return item.frame.image if item.frame else item.path or item.data or b""
+    return (item.frame and item.frame.image) or item.path or item.data or b""
 
 
 class Task(ABC):

@@ -21,13 +21,19 @@ class UniqueNames:
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._taken = set(taken)
+        self._frame_stems: dict[PurePath, str] = {}
 
     def reserve(self, relative: PurePath, frame: int | None, suffix: str) -> PurePath:
         """The input's name with `suffix` for its own, or failing that a longer one."""
         stem = relative.stem
         while len(os.fsencode(stem)) > _LONGEST_STEM:
             stem = stem[:-1]
-        stem += "" if frame is None else f"_{frame:06d}"
+        if frame is not None:
+            # The whole file takes its name first, as it does in a shard that leaves it unopened.
+            if relative not in self._frame_stems:
+                whole = self.reserve(relative, None, suffix)
+                self._frame_stems[relative] = whole.name.removesuffix(suffix)
+            stem = f"{self._frame_stems[relative]}_{frame:06d}"
         numbered = (f"{stem}-{number}" for number in itertools.count(len(self._taken)))
         stems = itertools.chain([stem, stem + relative.suffix[:10]], numbered)
         names = (relative.parent / (option + suffix) for option in stems)
