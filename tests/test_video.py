@@ -42,10 +42,6 @@ def number_of(frame):
     return round((np.asarray(frame.image)[8:24, 8:24].mean() - 20) / 10)
 
 
-def spoiled(packet):
-    return bytes(packet)[:4] + bytes(packet.size - 4)
-
-
 def film(name, codec, options=None, images=None, spoil=None, aspect=None, sound_seconds=0):
     images = images or [numbered(number) for number in range(COUNT)]
     with av.open(name, "w", "mpegts" if name == "ts.mpg" else None, options or {}) as container:
@@ -66,7 +62,8 @@ def film(name, codec, options=None, images=None, spoil=None, aspect=None, sound_
         frames = [*map(av.VideoFrame.from_image, images), None]
         for packet in (packet for frame in frames for packet in stream.encode(frame)):
             if packet.pts == spoil:
-                packet.update(spoiled(packet))
+                start_code = bytes(packet)[:4] if codec == "libx264" else b""  # for the muxer
+                packet.update(start_code.ljust(packet.size, b"\0"))
             container.mux(packet)
     return Path(name)
 

@@ -42,7 +42,7 @@ def read_video(path: Path, every: int = 1) -> Iterator[Frame]:
     try:
         with (
             path.open("rb") as stream,
-            av.open(stream, options=_OPTIONS, metadata_errors="replace") as container,
+            av.open(stream, container_options=_OPTIONS, metadata_errors="replace") as container,
         ):
             video = _Video(av, container, is_cut_short(stream, container.format.name))
             yield from video.frames(every)
@@ -93,33 +93,34 @@ class _Video:
 
     def _decoded(self) -> Iterator[tuple[float | None, Any]]:
         """Each frame with its time stamp, in the order of display. A lost frame is None."""
-        # Frames come out later than their packets go in, and in another order. So a packet that
-        # may have been lost waits here until a later frame shows that its own never came.
-        doubtful: list[float] = []
+        # Frames come out later than their packets go in, and in another order. So each packet's
+        # stamp waits until a later frame shows whether its own came. Some packets rightly give no
+        # frame, so that counts as a loss only from a refused packet to the next key frame.
+        waiting: list[float] = []
         given_up: set[float] = set()
-        after_damage = any_decoded = False
+        damaged_until, any_decoded = -math.inf, False
         for packet in self._packets():
             stamp = getattr(packet, self._stamp, None)
             try:
-                frames, failed = self._stream.codec_context.decode(packet), False
+                frames = self._stream.codec_context.decode(packet)
+                if damaged_until == math.inf and stamp is not None and packet.is_keyframe:
+                    damaged_until = stamp
             except self._av.FFmpegError:
-                frames, failed = [], packet is not None
-            # Until the next key frame, a decoder may also drop frames without a word.
-            after_damage = failed or (after_damage and not (packet and packet.is_keyframe))
-            if failed or (after_damage and stamp is not None):
-                heapq.heappush(doubtful, -math.inf if stamp is None else stamp)
+                frames, damaged_until = [], math.inf
+                stamp = -math.inf if stamp is None and packet is not None else stamp
+            if stamp is not None:
+                heapq.heappush(waiting, stamp)
             for frame in frames:
-                shown = getattr(frame, self._stamp)
-                if shown in given_up:  # too late: it has been counted
+                if (shown := getattr(frame, self._stamp)) in given_up:
                     continue
-                while doubtful and (shown is None or doubtful[0] <= shown):
-                    if (lost := heapq.heappop(doubtful)) != shown:
+                while waiting and waiting[0] <= (-math.inf if shown is None else shown):
+                    if (lost := heapq.heappop(waiting)) != shown and lost < damaged_until:
                         given_up.add(lost)
                         yield lost, None
                 any_decoded = True
                 yield shown, frame
         if any_decoded and not self._cut_short:
-            yield from ((lost, None) for lost in sorted(doubtful))
+            yield from ((lost, None) for lost in sorted(waiting) if lost < damaged_until)
 
     def _packets(self) -> Iterator[Any]:
         """The stream's packets, and then None, which makes a decoder give up what it holds."""
@@ -138,7 +139,10 @@ class _Video:
 
     def _displayed(self, frame: Any) -> Image.Image:
         width, height = self._displayed_size(frame)
-        image: Image.Image = frame.to_image(width=width, height=height)
+        # Unless it is told the ranges, older PyAV ignores the frame's colour tags.
+        image: Image.Image = frame.to_image(
+            width=width, height=height, src_color_range=frame.color_range, dst_color_range="JPEG"
+        )
         if frame.rotation not in self._turns:
             self._turns[frame.rotation] = _turn(frame)
         mirrored, degrees = self._turns[frame.rotation]
