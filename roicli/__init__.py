@@ -7,11 +7,25 @@ from roicli.errors import InputError, RoicliError, UsageError
 
 if TYPE_CHECKING:
     from roicli.detector import Detector
+    from roicli.evaluating.evaluate import evaluate
     from roicli.ops.pooling import pool
     from roicli.results.records import detection_record
 
-__all__ = ["Detector", "InputError", "RoicliError", "UsageError", "detection_record", "pool"]
-_HOMES = {"Detector": "detector", "pool": "ops.pooling", "detection_record": "results.records"}
+__all__ = [
+    "Detector",
+    "InputError",
+    "RoicliError",
+    "UsageError",
+    "detection_record",
+    "evaluate",
+    "pool",
+]
+_HOMES = {
+    "Detector": "detector",
+    "evaluate": "evaluating.evaluate",
+    "pool": "ops.pooling",
+    "detection_record": "results.records",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -16,23 +16,24 @@ def match_classes(
 ) -> tuple[dict[str, str], dict[str, str]]:
     """The name that each predicted class, and each labelled one, goes by in a comparison.
 
-    `class_map` renames a predicted class, or else a labelled one. Giving several classes one name
-    merges them.
+    `class_map` renames a class on whichever side has it. Giving several classes one name merges
+    them.
     """
-    for old in class_map:
-        if old not in predicted and old not in labelled:
-            raise UsageError(f"`class_map=`: neither the detections nor the labels have {old!r}")
-    of_labelled = {
-        name: name if name in predicted else class_map.get(name, name) for name in labelled
-    }
     of_predicted = {name: class_map.get(name, name) for name in predicted}
-    targets, sources = set(of_labelled.values()), set(of_predicted.values())
+    of_labelled = {name: class_map.get(name, name) for name in labelled}
+    sources, targets = set(of_predicted.values()), set(of_labelled.values())
     for old, new in class_map.items():
-        if new not in (targets if old in predicted else sources):
-            side = "labels" if old in predicted else "detections"
-            raise UsageError(f"`class_map=` turns {old!r} into {new!r}, which the {side} lack")
+        if old not in predicted and old not in labelled:
+            raise UsageError(f"`class_map=`: neither the detector nor the labels have {old!r}")
+        if class_map.get(new, new) != new:
+            raise UsageError(f"`class_map=` has {new!r} both as a new name and as an old one")
+        if new not in sources or new not in targets:
+            side = "the labels" if new in sources else "the detector"
+            raise UsageError(
+                f"`class_map=` turns {old!r} into {new!r}, which is no class of {side}"
+            )
     unmatched = {name.casefold().replace("_", " "): name for name in targets - sources}
-    for name in of_predicted.keys() - class_map.keys() - targets:
+    for name in sources - targets:
         spelling = _OTHER_SPELLING.get(name.casefold().replace("_", " "), "")
         of_predicted[name] = unmatched.get(spelling, name)
     return of_predicted, of_labelled

@@ -12,8 +12,8 @@ from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from roicli.results.types import Detections
 from roicli.text import printable
+from roicli.writing.ownership import SIGNATURE
 
-_SIGNATURE = "made by roicli"
 _JPEG_SUFFIXES = (".jpg", ".jpeg")
 
 Colour = tuple[int, int, int]
@@ -77,14 +77,14 @@ def encode_picture(image: Image.Image, suffix: str) -> bytes:
     stream = io.BytesIO()
     image.info = {}
     if suffix.lower() in _JPEG_SUFFIXES:
-        image.save(stream, "JPEG", quality=90, comment=_SIGNATURE)
+        image.save(stream, "JPEG", quality=90, comment=SIGNATURE)
     else:
         notes = PngImagePlugin.PngInfo()
-        notes.add_text("Software", _SIGNATURE)
+        notes.add_text("Software", SIGNATURE)
         image.save(stream, "PNG", compress_level=1, pnginfo=notes)
     return stream.getvalue()
 
 
 def is_own_picture(path: Path) -> bool:
     with path.open("rb") as stream:
-        return _SIGNATURE.encode() in stream.read(100)
+        return SIGNATURE.encode() in stream.read(100)

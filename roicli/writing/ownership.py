@@ -14,6 +14,8 @@ from typing import NamedTuple
 from roicli.errors import UsageError
 from roicli.files import replacing
 
+SIGNATURE = "made by roicli"  # in the metadata of pictures, which need no stamp
+
 
 class NotOursError(UsageError):
     """An output would replace a file that roicli did not write."""
@@ -24,6 +26,13 @@ class NotOursError(UsageError):
             f"{path} is not on record as roicli's, or has been changed since, so it will not be "
             "replaced; remove it, or choose another output"
         )
+
+
+def check_signed(picture: Path) -> None:
+    """Refuses to replace a picture that lacks the signature."""
+    content = picture.read_bytes() if picture.is_file() else b""
+    if content and SIGNATURE.encode() not in content:
+        raise NotOursError.of(picture)
 
 
 class Stamp(NamedTuple):
