@@ -2,12 +2,14 @@
 
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from tiny import photo, voc_xml, write
+from tiny import photo, picture, tiny_weights, voc_xml, write
 
 from roicli.files import locked, locked_directory
+from roicli.model.storage import save_weights
 
 KINDS = {
     ".txt": ("detect", "--format", "yolo", "--threshold", 0.2),
@@ -76,6 +78,27 @@ def test_other_peoples_files_may_lie_beside_ours(run, photos):
     write("d/notes.txt", "mine")
     assert run(".txt", "d", "-o", "d").code == 0
     assert classes.read_bytes() == "\ufeffcat\r\ndog\r\n".encode()
+
+
+def test_the_class_list_changes_only_with_every_file_that_it_explains(run):
+    other = tiny_weights()
+    other = replace(other, spec=replace(other.spec, classes=("__background__", "owl", "emu")))
+    save_weights(other, Path("birds"))
+    photo("d/a.jpg"), photo("d/b.jpg")
+    run(".txt", "d", "-o", "out")
+    assert run(".txt", "d/a.jpg", "-o", "out", "--weights", "birds").code == 2
+    assert run(".txt", "d", "-o", "out", "--weights", "birds").code == 0
+    assert Path("out/classes.txt").read_text() == "owl\nemu\n"
+
+
+def test_the_pages_of_a_file_that_now_fails_lose_their_results(run):
+    photo("d/a.tif", save_all=True, append_images=[picture(seed=1)]), photo("d/b.jpg")
+    run(".txt", "d", "-o", "out", "--draw", "drawn", "--crops", "drawn")
+    assert Path("out/a_000001.txt").exists() and Path("drawn/a_000001.png").exists()
+    write("d/a.tif", "damaged")
+    run(".txt", "d", "-o", "out", "--draw", "drawn", "--crops", "drawn")
+    left = [*Path().glob("*/a_*/*"), *Path().glob("*/a_*.*")]
+    assert left == [] and Path("out/b.txt").exists()
 
 
 def test_shards_and_whole_runs_know_each_others_files(run, photos):

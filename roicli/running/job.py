@@ -79,7 +79,8 @@ def _side_files(
     if outputs.directory:
         results = ResultDirectory(outputs.directory, form.suffix, protected, outputs.shard[0])
         if form.class_list:
-            results.list_classes(form.class_list, model.detector.classes[1:])
+            inputs = (relative for _, relative in sources.listed)
+            results.list_classes(form.class_list, model.detector.classes[1:], inputs)
     drawings, crops = (
         PictureDirectory(root, protected, sources.directories) if root else None
         for root in (outputs.draw, outputs.crops)

@@ -105,7 +105,7 @@ class SideFiles:
 
     def finish(self) -> None:
         self._close_video()
-        for path, _ in list(self._stale()):
+        for path in dict(self._stale()):
             path.unlink(missing_ok=True)
         if self.results:
             self.results.finish()
@@ -113,7 +113,7 @@ class SideFiles:
     def keep_earlier(self) -> None:
         """Ends a run in which nothing worked. The command may be at fault, so results stay
         unless their image has changed since."""
-        for path, photo in list(self._stale()):
+        for path, photo in dict(self._stale()).items():
             if photo and photo.exists() and photo.stat().st_mtime_ns >= path.stat().st_mtime_ns:
                 path.unlink()
 
@@ -124,6 +124,12 @@ class SideFiles:
     def _stale(self) -> Iterator[tuple[Path, Path | None]]:
         """Our earlier files for the inputs that failed, each with its input."""
         photos = {item.relative.as_posix(): item.path for item, _ in self._failed}
+        failed = (item.relative for item, _ in self._failed)
+        # A JPEG has no frames.
+        framed = {name for name in failed if picture_suffix(name.suffix).lower() == ".png"}
+        for pictures in filter(None, (self._drawings, self._crops)):
+            for path, relative in pictures.earlier_frames(framed):
+                yield path, photos[relative.as_posix()]
         if self.results:
             for name, source in self.results.results_of(set(photos)):
                 if name not in self._good_frames:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -9,11 +10,12 @@ from pathlib import Path, PurePath
 
 from roicli.errors import UsageError
 from roicli.files import Protected, replacing
-from roicli.reading.names import marked
+from roicli.reading.names import OUTPUT_MARK, marked
 from roicli.writing.drawing import is_own_picture
 from roicli.writing.ownership import Ledger, NotOursError
 
 _LONGEST_STEM = 180  # bytes; leaves room for a frame, a rank and a label within 255
+_FRAME_NAME = re.compile(r"(.*)_\d{6,}(\.png|_crops)", re.DOTALL | re.IGNORECASE)
 
 
 class UniqueNames:
@@ -22,6 +24,9 @@ class UniqueNames:
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._taken = set(taken)
         self._frame_stems: dict[PurePath, str] = {}
+
+    def __contains__(self, name: PurePath) -> bool:
+        return str(name).casefold() in self._taken
 
     def reserve(self, relative: PurePath, frame: int | None, suffix: str) -> PurePath:
         """The input's name with `suffix` for its own, or failing that a longer one."""
@@ -37,7 +42,7 @@ class UniqueNames:
         numbered = (f"{stem}-{number}" for number in itertools.count(len(self._taken)))
         stems = itertools.chain([stem, stem + relative.suffix[:10]], numbered)
         names = (relative.parent / (option + suffix) for option in stems)
-        name = next(name for name in names if str(name).casefold() not in self._taken)
+        name = next(name for name in names if name not in self)
         self._taken.add(str(name).casefold())
         return name
 
@@ -68,12 +73,19 @@ class ResultDirectory:
             raise NotOursError.of(path)
         return True
 
-    def list_classes(self, name: str, classes: Sequence[str]) -> None:
-        """Plans a file of class names. Someone else's may stay if it lists the same ones."""
+    def list_classes(self, name: str, classes: Sequence[str], inputs: Iterable[PurePath]) -> None:
+        """Plans a file of class names. Someone else's may stay if it lists the same ones.
+
+        Ours may change only if the run's `inputs` replace every file whose numbers it explains.
+        """
         self._class_list = PurePath(name), list(classes)
         path = self.root / name
-        if os.path.lexists(path) and not (
-            self._has_class_list() or self._ledger.is_ours(PurePath(name))
+        if not os.path.lexists(path) or self._has_class_list():
+            return
+        renewed = {name, *(relative.as_posix() for relative in inputs)}
+        left = (file for file, source in self._ledger.sources().items() if source not in renewed)
+        if not self._ledger.is_ours(PurePath(name)) or any(
+            file.endswith(self.suffix) and (self.root / file).exists() for file in left
         ):
             raise UsageError(
                 f"{path} lists other classes than these weights; choose another output"
@@ -88,10 +100,11 @@ class ResultDirectory:
 
     def results_of(self, sources: set[str]) -> Iterator[tuple[PurePath, str]]:
         """Our files for any of these inputs, each with its input."""
-        for name, source in self._ledger.made_from(sources).items():
-            is_ours = name.suffix == self.suffix and self._ledger.is_ours(name)
-            if is_ours and self.root / name not in self._protected:
-                yield name, source
+        for file, source in self._ledger.sources().items() if sources else ():
+            if source in sources and file.endswith(self.suffix):
+                name = PurePath(file)
+                if self._ledger.is_ours(name) and self.root / name not in self._protected:
+                    yield name, source
 
     def finish(self) -> None:
         if self._class_list and not self._has_class_list():
@@ -149,6 +162,17 @@ class PictureDirectory:
 
     def crops_in(self, folder: PurePath) -> list[Path]:
         return list(filter(self._is_ours, (self.root / folder).glob("[0-9]*_*")))
+
+    def earlier_frames(self, inputs: set[PurePath]) -> Iterator[tuple[Path, PurePath]]:
+        """Our pictures of these inputs' frames that this run has not met, each with its input."""
+        by_stem = {(relative.parent, relative.stem): relative for relative in inputs}
+        for folder in {relative.parent for relative in inputs}:
+            for path in (self.root / folder).glob("*_[0-9]*"):
+                name = folder / path.name.replace(OUTPUT_MARK, "")
+                frame = _FRAME_NAME.fullmatch(name.name)
+                if frame and (folder, frame[1]) in by_stem and name not in self.names:
+                    for picture in filter(self._is_ours, [path, *self.crops_in(name)]):
+                        yield picture, by_stem[folder, frame[1]]
 
     def replace_crops(
         self, folder: PurePath, photo: Path | None, crops: list[tuple[str, bytes]]

@@ -75,15 +75,9 @@ class Ledger:
         entries = (entry for part in self._parts for entry in part.get(name.as_posix(), ()))
         return any(entry.stamp.fits(self._root / name) for entry in entries)
 
-    def made_from(self, sources: set[str]) -> dict[PurePath, str]:
-        """The files that were written for any of these inputs, each with its input."""
-        return {
-            PurePath(name): entry.source
-            for part in (self._parts if sources else ())
-            for name, entries in part.items()
-            for entry in entries
-            if entry.source in sources
-        }
+    def sources(self) -> dict[str, str]:
+        """The name of each file that was written, with that of the input it was for."""
+        return {name: own[-1].source for part in self._parts for name, own in part.items()}
 
     def add(self, name: PurePath, source: str, written: Path) -> None:
         """Call before `written` takes its name, so that a kill leaves no file unstamped."""
