@@ -12,7 +12,8 @@ BACKGROUND = "__background__"
 
 BoxFormat = Literal[
     "xyxy", "xywh", "cxcywh", "yxyx", "xyxy-norm", "xywh-norm", "yxyx-norm",
-    "yolo", "matlab", "voc", "inclusive", "edgeboxes", "rois",
+    "yolo", "matlab", "voc", "inclusive", "edgeboxes", "rois", "mot", "class-score-xyxy",
+    "class-score-yolo",
 ]  # fmt: skip
 
 VOC_CLASSES = (

@@ -5,6 +5,7 @@ import random
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pytest
 from scipy.io import savemat
 from tiny import voc_xml, write
@@ -52,6 +53,10 @@ def boxes_of(*arguments, **more):
         "x1;y1;x2;y2\n20.000;30.000;200.000;190.000\n10.500;5.000;60.000;80.000",
         "d/a.jpg,20,30,200,190,dog\n.\\d\\a.jpg,10.5,5,60,80,cat",
         "image,x1,y1,x2,y2\na.jpg,20,30,200,190\n./a.jpg,10.5,5,60,80",
+        "#1,2,30,40,0.5\n20,30,200,190,0.9\n#1,2,30,40,0.5\n10.5,5,60,80,0.1",
+        "####\n20,30,200,190\n########\n10.5,5,60,80",
+        'x1,y1,x2,y2,note\n20,30,200,190,"two\nlines, 2"\n10.5,5,60,80,a 24" screen',
+        ",20,30,200,190\n,10.5,5,60,80",
     ],
 )
 def test_tables_as_people_save_them(text):
@@ -138,6 +143,14 @@ def test_json_lines():
         ("yolo", "class,x,y,w,h\n0,0.275,0.55,0.45,0.8"),
         ("xyxy", '[{"category_id": 1, "bbox": [20, 30, 200, 190]}]'),
         ("xywh-norm", "0.05 0.15 0.45 0.8"),
+        ("class-score-xyxy", "3 0.9 20 30 200 190"),
+        ("class-score-yolo", "3 0.9 0.275 0.55 0.45 0.8"),
+        ("class-score-yolo", "cat 0.9 0.275 0.55 0.45 0.8"),
+        ("xywh", "cat 0.9 20 30 180 160"),
+        ("mot", "1,-1,21,31,180,160,0.9,-1,-1,-1"),
+        (None, '{"format": "xywh", "boxes": [[20, 30, 180, 160]]}'),
+        (None, '[{"category_id": 1, "bbox_mode": 0, "bbox": [20, 30, 200, 190]}]'),
+        (None, "x1,y1,x2,y2,width,height,rotation\n20,30,200,190,180,160,0"),
         ("yxyx-norm", "0.15 0.05 0.95 0.5"),
     ],
 )
@@ -145,9 +158,42 @@ def test_box_formats(box_format, text):
     assert boxes_of("b.txt", text, box_format) == BOXES[:1]
 
 
-def test_names_that_contradict_the_format_are_refused():
-    with pytest.raises(InputError, match="not --box-format xywh"):
-        boxes_of("b.csv", "x1,y1,x2,y2\n1,2,30,40", "xywh")
+@pytest.mark.parametrize(
+    ("box_format", "text", "message"),
+    [
+        ("xywh", "x1,y1,x2,y2\n1,2,30,40", "not `box_format='xywh'`"),
+        ("xywh", "0.1 0.1 0.5 0.5", "not pixels"),
+        ("yolo", "0 110 110 180 160", "not in shares"),
+        ("yolo", "0 0.95 0.3 0.4 0.2 0.2", "box_format='class-score-yolo'"),
+        ("class-score-yolo", "0 0.3 0.4 0.2 0.2 0.95", "box_format='yolo'"),
+        ("class-score-yolo", "0 0.3 0.4 0.2 0.2", "has 6"),
+        ("class-score-xyxy", "20 30 200 190 0.9 3", "score seems to follow"),
+        ("yolo", "0 .5 .5 .2 .2 .45 .45 2 .55 .55 2", "kpt_shape"),
+        ("mot", "20,30,200,190,0.9", "line 1 is not frame,id"),
+    ],
+)
+def test_a_format_that_the_file_contradicts_is_refused(box_format, text, message):
+    with pytest.raises(InputError, match=message):
+        boxes_of("b.csv", text, box_format)
+
+
+@pytest.mark.parametrize("separator", [",", " ", "\t"])
+def test_rows_may_start_as_comments_do(separator):
+    rows = ["# made by run 2", "id x1 y1 x2 y2", "#1 1 2 30 40", "#ff0000 1 2 30 40", "#a note"]
+    text = "\n".join([*rows, "#### The rest ####", "3 1 2 30 40"])
+    found = rows_of("b.csv", text.replace(" ", separator))
+    assert [extra["id"] for extra in found.extras] == ["#1", "#ff0000", 3]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_excels_encodings(encoding, caplog):
+    rng = random.Random(encoding)
+    letters = "aéüñßÄØ€±½“Ž" + ("" if encoding == "cp1252" else "猫ж🙂")
+    for number in range(50):
+        label = "é" + "".join(rng.choices(letters, k=rng.randint(0, 40)))
+        text = f"x1\ty1\tx2\ty2\tlabel\r\n1\t2\t30\t40\t{label}\r\n"
+        assert rows_of(f"{number}.txt", text.encode(encoding)).extras == [{"label": label}]
+    assert ["Windows-1252" in line for line in caplog.messages] == [True] * (encoding == "cp1252")
 
 
 @pytest.mark.parametrize(
@@ -218,8 +264,8 @@ def test_no_file_runs_code():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("0 20 30 200 190\n0 10 5 60 80", "--box-format rois"),
-        ("2 0.5 0.5 0.2 0.2", "--box-format yolo"),
+        ("0 20 30 200 190\n0 10 5 60 80", "box_format='rois'"),
+        ("2 0.5 0.5 0.2 0.2", "box_format='yolo'"),
         ("0.1 0.1 0.5 0.5", "0-1.*xyxy-norm"),
         ("x1,y1,x2,y2\n0.1,0.1,0.5,0.5", "0-1"),
         ("10 10 50 50\n100 100 30 40", r"row 1 \(line 2\) is inverted.*xywh"),
@@ -251,7 +297,28 @@ def test_no_file_runs_code():
         ("0,1,2,3\n10,10,50,50", "columns' numbers"),
         ("0.9 10 20 50 60\n1.0 10 20 50 60", "score seems"),
         ("some words", "no boxes"),
-        ("10,10,50,50".encode("utf-16"), "UTF-8"),
+        ('x1,y1,x2,y2,label\n1,2,30,40,"24 inch\n1,2,30,40,cat', "line 2 opens a quote"),
+        ('1,2,30,40,"24 inch\n1,2,30,40,32 inch"\n1,2,30,40,cat', "line 1 opens a quote"),
+        pytest.param('1,2,30,40,"a\n' + "1,2,30,40,cat\n" * 10_000, "line 1 opens", id="long"),
+        ("x1,y1,x2,y2\n####,20,40,40\n10,10,50,50", "line 2"),
+        ("####,####,####,####\n10,10,50,50", "line 1"),
+        ("id,x1,y1,x2,y2\n#1,10,20,,\n2,10,10,50,50", "line 2"),
+        ("#1,10,10,50,50\n#2,10,10,50,50", "Add a header"),
+        ("label,x1,y1,x2,y2,label\na,1,2,30,40,b", "two columns are called label"),
+        ('{"a.jpg": [[1, 1, 5, 5]], "a.jpg": []}', "'a.jpg' has two entries"),
+        ('{"image": "a.jpg", "boxes": []}\n{"image": "a.jpg", "boxes": []}', "listed twice"),
+        ("x,y,w,h,rotation\n1,2,30,40,0\n1,2,30,40,15", r"row 1 \(line 3\) is rotated"),
+        ('{"boxes": [[1, 1, 5, 5]], "angles": [0.3]}', "rotated"),
+        ("frame,x,y,w,h\n0,1,2,30,40\n1,1,2,30,40", "2 frames"),
+        ("frame,x,y,w,h\n0,1,2,30,40\n,1,2,30,40", r"row 1 \(line 3\) has the frame None"),
+        ("x1,y1,x2,y2,width,height\n1,2,30,40,800,400", "for a 800x400 image"),
+        ("x,y,w,h,image_width,image_height\n1,2,30,40,200,100", "for a 200x100 image"),
+        ("x,y,width,height,original_width\n25,20,50,60,400", "percent"),
+        ("1,-1,21,31,180,160,0.9,-1,-1,-1", "box_format='mot'"),
+        ("3 0.9 20 30 200 190", "box_format='class-score-xyxy'"),
+        ("a.jpg 0.9 20 30 200 190", "score seems to come before"),
+        ("cat 90 20 30 200 190", "image or a label"),
+        ("10,10,50,50".encode("utf-32"), "UTF-8"),
         ("[[10, 10, 50, 50], [1, 2]]", "row 1"),
         ("[[10, 10, 50, 50]", "not valid JSON"),
         ('{"boxes": [[1, 1, 5, 5]], "scores": [NaN]}', "score that is not finite"),
@@ -276,8 +343,9 @@ def test_ids_labels_and_scores_come_through():
     assert rows.extras == [{"id": "007", "label": "dog", "score": 0.5}, {"id": 8, "label": 3}]
 
 
-@pytest.mark.parametrize("name", ["b.npy", "b.npz", "b.mat", "b.pkl", "b.xml", "b.json"])
+@pytest.mark.parametrize("name", ["b.npy", "b.npz", "b.mat", "b.pkl", "b.xml", "b.json", "b.xlsx"])
 def test_cut_files_give_a_message(name):
+    openpyxl.Workbook().save("b.xlsx")
     (
         np.save("b.npy", BOXES),
         np.savez_compressed("b.npz", boxes=BOXES),

@@ -137,7 +137,7 @@ def test_keras_hard_negatives_are_background():
     ("damage", "message"),
     [
         (
-            lambda: write("voc/Annotations/001.xml", voc_xml([("Red", 1, 1, 9, 9)])),
+            lambda: write("voc/Annotations/001.xml", voc_xml([("Red", 1, 1, 9, 9)], 128, 96)),
             "'red' in .*000.xml is spelled 'Red' in .*001.xml",
         ),
         (lambda: Path("voc/JPEGImages/001.png").unlink(), "001.jpg: cannot be read"),

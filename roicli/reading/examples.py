@@ -6,10 +6,15 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from roicli.reading.boxes.yolo_project import YoloProject
+
 
 @dataclass(frozen=True)
 class Example:
-    """`labels` count from 1. `crowd` boxes hold many objects and are also `difficult`."""
+    """`labels` count from 1. `crowd` boxes hold many objects, or are to be ignored.
+
+    They are also `difficult`.
+    """
 
     path: Path
     width: int
@@ -26,7 +31,8 @@ class Example:
 class Dataset:
     """`classes` leaves out the background. `category_ids` are COCO's numbers for them, if any.
 
-    Without those, the dataset's own files count its classes from `first_number`.
+    Without those, the dataset's own files count its classes from `first_number`. A YOLO
+    dataset's `project` tells how to read detections that are written as its labels are.
     """
 
     classes: tuple[str, ...]
@@ -34,6 +40,7 @@ class Dataset:
     category_ids: tuple[int, ...] = ()
     label_files: frozenset[Path] = frozenset()
     first_number: int = 1
+    project: YoloProject | None = None
 
     @property
     def photos(self) -> list[Path]:

@@ -1,5 +1,6 @@
 """What a file's name says about it."""
 
+import re
 from pathlib import PurePath, PureWindowsPath
 
 IMAGE_SUFFIXES = (
@@ -39,6 +40,11 @@ def image_id(name: str) -> int | str:
     stem = path.stem if is_image_name(name) else path.name
     digits = stem.rpartition("_")[2] if stem.upper().startswith("COCO_") else stem
     return int(digits) if digits.isascii() and digits.isdigit() and len(digits) < 19 else stem
+
+
+def frame_in_name(image: PurePath) -> int | None:
+    """The number that a video's frame ends in, once saved as 000012.jpg or frame_12.png."""
+    return int(digits[0]) if (digits := re.search(r"[0-9]{1,18}$", image.stem)) else None
 
 
 def spellings(suffix: str) -> tuple[str, ...]:

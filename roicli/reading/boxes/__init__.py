@@ -1,12 +1,17 @@
-"""Box files of every kind, for proposals, labels and detections alike."""
+"""Box files of every kind, for proposals, labels and detections alike.
 
-from roicli.reading.boxes.documents import any_rows, record_rows
+`opening` turns a file into plain data, `files` finds its format in the table of `formats/`, and
+that gives `rows`: each image's numbers, which become pixels once the image's size is known.
+"""
+
+from roicli.reading.boxes.fields import plain_keys
 from roicli.reading.boxes.files import read_box_file
-from roicli.reading.boxes.named import plain_keys
+from roicli.reading.boxes.formats.records import any_rows, record_rows
+from roicli.reading.boxes.opening import unique_keys
 from roicli.reading.boxes.rows import CONVENTIONS, BoxFile, BoxRows
 from roicli.reading.boxes.text import guard_cell
 
 __all__ = [
     "CONVENTIONS", "BoxFile", "BoxRows", "any_rows", "guard_cell", "plain_keys", "read_box_file",
-    "record_rows",
+    "record_rows", "unique_keys",
 ]  # fmt: skip

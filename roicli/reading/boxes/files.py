@@ -1,51 +1,86 @@
-"""Chooses the reader for a box file."""
+"""The table of formats, and reading a box file by it."""
 
-import re
 from pathlib import Path
+from typing import Protocol
 
 from roicli.errors import InputError
-from roicli.reading.boxes.arrays import MAX_FILE_BYTES, read_matlab, read_numpy
-from roicli.reading.boxes.documents import parse_document, parse_json
-from roicli.reading.boxes.rows import BoxFile
-from roicli.reading.boxes.text import parse_table, read_text
-from roicli.reading.boxes.voc import read_voc
-from roicli.reading.pickles import read_plain_pickle
-
-BOX_SUFFIXES = (
-    ".json",
-    ".jsonl",
-    ".csv",
-    ".tsv",
-    ".txt",
-    ".npy",
-    ".npz",
-    ".mat",
-    ".xml",
-    ".pkl",
-    ".pickle",
+from roicli.reading.boxes.formats import (
+    bare,
+    coco,
+    createml,
+    cvat,
+    detectron,
+    kitti,
+    label_studio,
+    labelme,
+    matlab,
+    mot,
+    named,
+    open_images,
+    records,
+    roboflow,
+    score_first,
+    voc,
+    yolo,
 )
-_JSON_START = re.compile(r'\s*(\{|\[\s*[\[\]{\d"-])')
+from roicli.reading.boxes.opening import Content, Use, open_file
+from roicli.reading.boxes.rows import BoxFile
+from roicli.reading.boxes.shapes import GARBLED, explain
+from roicli.reading.boxes.yolo_project import YoloProject
 
 
-def read_box_file(path: Path, box_format: str | None = None) -> BoxFile:
-    origin, suffix = str(path), path.suffix.lower()
+class Format(Protocol):
+    """A module of `formats/`."""
+
+    def claims(self, file: Content) -> bool:
+        """Whether the file is in this format. A claimed file is read or refused, not passed on."""
+
+    def read(self, file: Content) -> BoxFile: ...
+
+
+# A tool's format knows its files by marks of its own, so only the last three depend on the order.
+FORMATS: dict[str, Format] = {
+    "PASCAL VOC": voc,
+    "CVAT": cvat,
+    "COCO": coco,
+    "labelme": labelme,
+    "Label Studio": label_studio,
+    "CreateML": createml,
+    "Roboflow": roboflow,
+    "detectron2": detectron,
+    "MATLAB": matlab,
+    "Open Images": open_images,
+    "KITTI": kitti,
+    "MOT": mot,
+    "YOLO": yolo,
+    "a label and a score before each box": score_first,
+    "records of images": records,
+    "named columns": named,
+    "bare numbers": bare,
+}
+
+
+def read_box_file(
+    path: Path,
+    box_format: str | None = None,
+    use: Use = "proposals",
+    project: YoloProject | None = None,
+) -> BoxFile:
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError(f"{path}: over the limit of {MAX_FILE_BYTES >> 30} GB; split it")
-        if suffix in (".npy", ".npz"):
-            return read_numpy(path, box_format)
-        if suffix == ".mat":
-            return read_matlab(path, box_format)
-        if suffix == ".xml":
-            return BoxFile(read_voc(path))
-        if suffix in (".pkl", ".pickle"):
-            return parse_document(read_plain_pickle(path), origin, box_format)
-        text = read_text(path)
-        is_json = suffix in (".json", ".jsonl") or (
-            suffix not in (".csv", ".tsv") and _JSON_START.match(text)
-        )
-        return (parse_json if is_json else parse_table)(text, origin, box_format)
+        return _read(Content(open_file(path), str(path), box_format, use, project))
     except RecursionError:
         raise InputError(f"{path}: nested too deeply to be a list of boxes") from None
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from error
+
+
+def _read(file: Content) -> BoxFile:
+    for name, module in FORMATS.items():
+        if module.claims(file):
+            try:
+                return module.read(file)
+            except GARBLED as error:
+                raise InputError(
+                    f"{file.origin}: read as {name}, an entry {explain(error)}"
+                ) from error
+    raise InputError(f"{file.origin}: holds no list of boxes in a format that roicli knows")

@@ -1,1 +1,1 @@
-"""Labelled datasets in the VOC, COCO, YOLO and keras-frcnn layouts."""
+"""Labelled datasets: a label file for each image, one file for all, or YOLO's layout."""

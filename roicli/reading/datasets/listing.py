@@ -1,17 +1,53 @@
 """What a layout's reader finds, before images and labels are checked."""
 
+import os
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from roicli.errors import UsageError
 from roicli.reading.boxes.rows import BoxRows
 from roicli.reading.boxes.text import read_text
+from roicli.reading.boxes.yolo_project import YoloProject
 from roicli.reading.names import IMAGE_SUFFIXES, spellings
+from roicli.reporting import warn
+from roicli.text import counted
 
 EVERY_IMAGE = "all"  # as a split's name
 _SPLIT_WORD = re.compile(r"(trainval|train|val|test)(ing|idation|id)?")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The split that is asked for, the `defaults` to try if none is, and the labels' format."""
+
+    split: str | None
+    defaults: Sequence[str]
+    box_format: str | None = None
+
+    @property
+    def takes_all(self) -> bool:
+        """Whether a dataset that has no splits will do."""
+        return self.split in (None, EVERY_IMAGE)
+
+    def choose(self, data: Path, available: Iterable[str]) -> list[str]:
+        """One of the dataset's splits, or each for `all`."""
+        names = sorted(available)
+        if names and self.split == EVERY_IMAGE and self.split not in names:
+            return names
+        wanted = [self.split] if self.split else self.defaults
+        for one in wanted:
+            found = [name for name in names if name.casefold() == one.casefold()]
+            found = found or [name for name in names if mentions(name, one)]
+            if len(found) > 1:
+                raise UsageError(
+                    f"{data}: the split {one} could be {found[0]} or {found[1]}; name one"
+                )
+            if found:
+                return found
+        choices = f"it has {', '.join(names[:12])}" if names else "it has no splits"
+        raise UsageError(f"{data}: no split called {' or '.join(wanted)}; {choices}")
 
 
 @dataclass(frozen=True)
@@ -26,6 +62,7 @@ class Listing:
     category_ids: tuple[int, ...] = ()
     image_ids: dict[Path, int | str] = field(default_factory=dict)
     files: tuple[Path, ...] = ()
+    project: YoloProject | None = None
 
 
 def merged(listings: Sequence[Listing], data: Path) -> Listing:
@@ -39,7 +76,7 @@ def merged(listings: Sequence[Listing], data: Path) -> Listing:
         return first
     rows = {path: own for one in listings for path, own in one.rows}
     files = tuple(file for one in listings for file in one.files)
-    return Listing(list(rows.items()), first.classes, first.category_ids, files=files)
+    return replace(first, rows=list(rows.items()), image_ids={}, files=files)
 
 
 def child(folder: Path, *names: str) -> Path | None:
@@ -50,6 +87,12 @@ def child(folder: Path, *names: str) -> Path | None:
     return next((entries[name.casefold()] for name in names if name.casefold() in entries), None)
 
 
+def subfolders(folder: Path) -> list[Path]:
+    with os.scandir(folder) as entries:
+        visible = (entry for entry in entries if not entry.name.startswith("."))
+        return sorted(folder / entry.name for entry in visible if os.path.isdir(entry))
+
+
 def find_image(folders: Sequence[Path], stem: str) -> Path:
     """Where none is found, the name that it should have had."""
     suffixes = [spelling for suffix in IMAGE_SUFFIXES for spelling in spellings(suffix)]
@@ -58,7 +101,8 @@ def find_image(folders: Sequence[Path], stem: str) -> Path:
 
 
 def listed_names(path: Path) -> list[str]:
-    return list(dict.fromkeys(filter(None, map(str.strip, read_text(path).splitlines()))))
+    """A name from each line that has one. Repeats stay, since a class goes by its place."""
+    return list(filter(None, map(str.strip, read_text(path).splitlines())))
 
 
 def split_word(name: str) -> str | None:
@@ -74,22 +118,7 @@ def mentions(name: str, split: str) -> bool:
     return name.casefold().endswith(split.casefold())
 
 
-def choose_splits(
-    data: Path, available: Iterable[str], split: str | None, defaults: Sequence[str]
-) -> list[str]:
-    """One split, or each for `all`. Empty if the dataset has no splits to choose from."""
-    names = sorted(available)
-    if split == EVERY_IMAGE and split not in names:
-        return names
-    if not names and split is None:
-        return []
-    wanted = [split] if split else defaults
-    for one in wanted:
-        found = [name for name in names if name.casefold() == one.casefold()]
-        found = found or [name for name in names if mentions(name, one)]
-        if len(found) > 1:
-            raise UsageError(f"{data}: the split {one} could be {found[0]} or {found[1]}; name one")
-        if found:
-            return found
-    choices = f"it has {', '.join(names[:12])}" if names else "it has no splits"
-    raise UsageError(f"{data}: no split called {' or '.join(wanted)}; {choices}")
+def report_unlabelled(images: Sequence[Path], fate: str) -> None:
+    """One line, since a misnamed or misplaced label file looks just like none."""
+    if images:
+        warn(f"{counted(len(images), 'image')} with no label file, such as {images[0]}: {fate}")

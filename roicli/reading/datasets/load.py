@@ -5,15 +5,19 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path, PurePath
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from roicli.choices import BACKGROUND
 from roicli.errors import InputError, UsageError
 from roicli.reading.boxes.matching import ImageMatcher
-from roicli.reading.boxes.rows import BoxRows
-from roicli.reading.datasets.layouts import is_dataset_file, list_split
-from roicli.reading.datasets.listing import EVERY_IMAGE, Listing, listed_names
+from roicli.reading.boxes.opening import Use
+from roicli.reading.boxes.rows import BoxRows, Extras, Floats
+from roicli.reading.datasets.collected import is_label_file
+from roicli.reading.datasets.layouts import list_split
+from roicli.reading.datasets.listing import EVERY_IMAGE, Listing, Request, listed_names
 from roicli.reading.examples import Dataset, Example
 from roicli.reading.images import image_size
 from roicli.reading.proposals import BoxSource, NoEntryError
@@ -22,44 +26,70 @@ from roicli.reporting import warn
 TRAINING_SPLITS = ("train", "trainval")
 VALIDATION_SPLITS = ("val", "test")
 _NEGATIVE_LABELS = ("bg", BACKGROUND)  # keras-frcnn marks hard negatives so
+_MOST_NAMED = 5  # of the boxes that are dropped
+
+
+class _Labels(NamedTuple):
+    """One image's rows that have an area. A name is None only where the box is to be ignored."""
+
+    origin: str
+    boxes: Floats
+    names: list[str | None]
+    extras: list[Extras]
 
 
 def load_dataset(
-    data: Path, split: str | None, defaults: Sequence[str], *, need_images: bool = True
+    data: Path,
+    split: str | None,
+    defaults: Sequence[str],
+    *,
+    need_images: bool = True,
+    box_format: str | None = None,
 ) -> Dataset:
     """`split` is a name, a file that lists images, or another dataset file.
 
-    Without `need_images`, an image may be missing if its labels state its size.
+    Without `need_images`, an image may be missing if its labels state its size. `box_format` is
+    that of the labels, where their files do not tell it.
     """
+    dropped: list[str] = []
     try:
-        listing = _listing(data, split, defaults)
+        listing = _listing(data, Request(split, defaults, box_format))
         if not listing.rows:
             raise UsageError(f"{data}: this split has no images")
-        classes = _classes(listing)
         sizes = _sizes(listing, need_images)
-        numbers = {name: number for number, name in enumerate(classes, start=1)}
-        examples = [
-            _example(path, rows, size, listing, numbers)
-            for (path, rows), size in zip(listing.rows, sizes, strict=True)
+        labels = [
+            _labels(rows, size, listing, dropped)
+            for (_, rows), size in zip(listing.rows, sizes, strict=True)
         ]
+        classes = _classes(listing, labels)
     except InputError as error:
         raise UsageError(str(error)) from error
-    label_files = frozenset({*listing.files, *(Path(rows.origin) for _, rows in listing.rows)})
-    return Dataset(classes, examples, listing.category_ids, label_files, int(not listing.classes))
-
-
-def _listing(data: Path, split: str | None, defaults: Sequence[str]) -> Listing:
-    folder = data if data.is_dir() else data.parent
-    file = (
-        next((path for path in (Path(split), folder / split) if path.is_file()), None)
-        if split
-        else None
+    for place in dropped[:_MOST_NAMED]:
+        warn(f"{place} has no area inside the image and is dropped")
+    if len(dropped) > _MOST_NAMED:
+        warn(f"so are {len(dropped) - _MOST_NAMED:,} more shapes with no area")
+    numbers = {name: number for number, name in enumerate(classes, start=1)}
+    examples = [
+        _example(path, size, own, numbers, listing.image_ids.get(path))
+        for (path, _), size, own in zip(listing.rows, sizes, labels, strict=True)
+    ]
+    label_files = frozenset({*listing.files, *(Path(own.origin) for own in labels)})
+    first_number = int(not listing.classes)
+    return Dataset(
+        classes, examples, listing.category_ids, label_files, first_number, listing.project
     )
+
+
+def _listing(data: Path, request: Request) -> Listing:
+    folder, split = data if data.is_dir() else data.parent, request.split
+    options = (Path(split), folder / split) if split else ()
+    file = next((path for path in options if path.is_file()), None)
     if file is None:
-        return list_split(data, split, defaults)
-    if is_dataset_file(file):
-        return list_split(file, None, defaults)
-    whole, names = list_split(data, EVERY_IMAGE, defaults), listed_names(file)
+        return list_split(data, request)
+    if is_label_file(file):
+        return list_split(file, replace(request, split=None))
+    whole = list_split(data, replace(request, split=EVERY_IMAGE))
+    names = dict.fromkeys(listed_names(file))
     matcher = ImageMatcher(names, str(file), file.parent)
     found = {matcher.claim(path, PurePath(path.name)): (path, rows) for path, rows in whole.rows}
     if missing := [name for name in names if name not in found]:
@@ -67,48 +97,14 @@ def _listing(data: Path, split: str | None, defaults: Sequence[str]) -> Listing:
     return replace(whole, rows=[found[name] for name in names], files=(*whole.files, file))
 
 
-def _label(rows: BoxRows, row: int, listing: Listing) -> str:
-    label = rows.extras[row].get("label") if rows.extras else None
-    if label is None:
-        raise InputError(f"{rows.place(row)} has no class")
-    if listing.classes and isinstance(label, int):
-        if listing.category_ids or not 0 <= label < len(listing.classes):
-            raise InputError(
-                f"{rows.place(row)} has class {label}, which the dataset does not list"
-            )
-        return listing.classes[label]
-    return str(label)
-
-
-def _classes(listing: Listing) -> tuple[str, ...]:
-    first_seen = dict.fromkeys(listing.classes, "the list of classes")
-    if len(first_seen) < len(listing.classes):
-        raise InputError(f"the dataset lists a class twice: {', '.join(listing.classes)}")
-    for _, rows in listing.rows:
-        for row in range(0 if rows.problem else len(rows.values)):
-            first_seen.setdefault(_label(rows, row, listing), rows.origin)
-    spellings = defaultdict(list)
-    for name in first_seen:
-        spellings[name.strip().casefold()].append(name)
-    for one, other, *_ in (names for names in spellings.values() if len(names) > 1):
-        raise InputError(
-            f"the class {one!r} in {first_seen[one]} is spelled {other!r} in {first_seen[other]}; "
-            "use one spelling"
-        )
-    return listing.classes or tuple(sorted(set(first_seen) - set(_NEGATIVE_LABELS)))
-
-
 def _sizes(listing: Listing, need_images: bool) -> list[tuple[int, int]]:
     sizes, faults = [], []
     for path, rows in listing.rows:
-        width, height = rows.stated_size or (0, 0)
-        is_stated = not need_images and 1 <= min(width, height) <= max(width, height) < 1e9
+        if rows.stated_size and not need_images and not path.exists():
+            sizes.append((round(rows.stated_size[0]), round(rows.stated_size[1])))
+            continue
         try:
-            sizes.append(
-                (round(width), round(height))
-                if is_stated and not path.exists()
-                else image_size(path)
-            )
+            sizes.append(image_size(path))
         except InputError as error:
             faults.append(f"{path}: {error}")
     if faults:
@@ -119,39 +115,87 @@ def _sizes(listing: Listing, need_images: bool) -> list[tuple[int, int]]:
     return sizes
 
 
-def _example(
-    path: Path,
-    rows: BoxRows,
-    size: tuple[int, int],
-    listing: Listing,
-    numbers: dict[str, int],
-) -> Example:
+def _labels(rows: BoxRows, size: tuple[int, int], listing: Listing, dropped: list[str]) -> _Labels:
+    """Adds the places of rows with no area to `dropped`."""
     boxes = rows.in_pixels(*size).clip(0, size * 2)
-    labels = np.array(
-        [numbers.get(_label(rows, row, listing), 0) for row in range(len(boxes))], np.int64
-    )
     # In VOC's inclusive counting, a box whose corners coincide is one pixel wide.
     has_area = (boxes[:, 2:] - boxes[:, :2] > (rows.box_format == "voc")).all(1)
-    for row in np.flatnonzero(~has_area).tolist():
-        warn(f"{rows.place(row)} has no area inside the image and is dropped")
-    kept = has_area & (labels > 0)
-    crowd, difficult = (
-        np.array([bool(extra.get(flag)) for extra in rows.extras or ()], bool)
-        for flag in ("crowd", "difficult")
-    )
+    dropped += map(rows.place, np.flatnonzero(~has_area).tolist())
+    kept, extras = np.flatnonzero(has_area).tolist(), rows.extras or [{}] * len(boxes)
+    names = [_name(extras[row], listing, rows, row) for row in kept]
+    return _Labels(rows.origin, boxes[has_area], names, [extras[row] for row in kept])
+
+
+def _name(extra: Extras, listing: Listing, rows: BoxRows, row: int) -> str | None:
+    label = extra.get("label")
+    if label is None:
+        if extra.get("ignore"):
+            return None
+        raise InputError(f"{rows.place(row)} has no class")
+    if not listing.classes:
+        return str(label)
+    if isinstance(label, int) and not listing.category_ids and 0 <= label < len(listing.classes):
+        return listing.classes[label]
+    if isinstance(label, str):
+        return label
+    raise InputError(f"{rows.place(row)} has class {label}, which the dataset does not list")
+
+
+def _classes(listing: Listing, labels: list[_Labels]) -> tuple[str, ...]:
+    first_seen = dict.fromkeys(listing.classes, "the list of classes")
+    if len(first_seen) < len(listing.classes):
+        raise InputError(f"the dataset lists a class twice: {', '.join(listing.classes)}")
+    for own in labels:
+        for name, extra in zip(own.names, own.extras, strict=True):
+            if name is not None and not extra.get("ignore"):
+                first_seen.setdefault(name, own.origin)
+    spellings = defaultdict(list)
+    for name in first_seen:
+        spellings[name.strip().casefold()].append(name)
+    for one, other, *_ in (names for names in spellings.values() if len(names) > 1):
+        raise InputError(
+            f"the class {one!r} in {first_seen[one]} is spelled {other!r} in {first_seen[other]}; "
+            "use one spelling"
+        )
+    found = set(first_seen) - set(_NEGATIVE_LABELS)
+    if listing.classes and (unlisted := sorted(found - set(listing.classes))):
+        raise InputError(
+            f"{first_seen[unlisted[0]]} has the class {unlisted[0]!r}, which the dataset does not "
+            "list"
+        )
+    return listing.classes or tuple(sorted(found))
+
+
+def _example(
+    path: Path,
+    size: tuple[int, int],
+    labels: _Labels,
+    numbers: dict[str, int],
+    image_id: int | str | None,
+) -> Example:
+    """A box to ignore is as a crowd: of its class, or of every class if it is of none."""
+    rows: list[int] = []
+    classes: list[int] = []
+    for row, (name, extra) in enumerate(zip(labels.names, labels.extras, strict=True)):
+        if name in numbers:
+            own = [numbers[name]]
+        else:
+            own = list(numbers.values()) if extra.get("ignore") else []
+        rows += [row] * len(own)
+        classes += own
+
+    def flagged(*flags: str) -> NDArray[np.bool_]:
+        return np.array([any(map(labels.extras[row].get, flags)) for row in rows], bool)
+
+    crowd = flagged("crowd", "ignore")
+    difficult = flagged("difficult") | crowd
     return Example(
-        path,
-        *size,
-        boxes[kept],
-        labels[kept],
-        (difficult | crowd)[kept],
-        crowd[kept],
-        listing.image_ids.get(path),
+        path, *size, labels.boxes[rows], np.array(classes, np.int64), difficult, crowd, image_id
     )
 
 
 def rows_by_example(
-    dataset: Dataset, path: Path, box_format: str | None
+    dataset: Dataset, path: Path, box_format: str | None, use: Use = "detections"
 ) -> list[BoxRows | InputError]:
     """Each example's entry among proposals or detections, or why it has none."""
     if not path.exists():
@@ -163,16 +207,24 @@ def rows_by_example(
         for example in dataset.examples
         if example.image_id is not None
     }
-    source = BoxSource(path, box_format, listed, ids)
+    source = BoxSource(path, box_format, listed, use, ids, dataset.project)
     found: list[BoxRows | InputError] = []
     for image in listed:
         try:
-            found.append(source.rows_for(*image, source.own_file(*image)) or BoxRows(str(path)))
+            rows = source.rows_for(*image, source.own_file(*image)) or BoxRows(str(path))
+            found.append(_of_only_class(rows, dataset) if use == "detections" else rows)
         except NoEntryError as error:
             found.append(error)
         except InputError as error:
             raise UsageError(str(error)) from error
     return found
+
+
+def _of_only_class(rows: BoxRows, dataset: Dataset) -> BoxRows:
+    """Detections need not name the class of a dataset that has only one, as MOT's do not."""
+    if len(dataset.classes) != 1 or not rows.extras:
+        return rows
+    return replace(rows, extras=[{"label": dataset.classes[0]} | extra for extra in rows.extras])
 
 
 def _mirrored_root(photos: list[Path], boxes: Path) -> Path:
@@ -193,7 +245,7 @@ def _is_apart(folder: Path, photos: Path) -> bool:
 def with_proposals(dataset: Dataset, path: Path, box_format: str | None) -> Dataset:
     examples = []
     for example, rows in zip(
-        dataset.examples, rows_by_example(dataset, path, box_format), strict=True
+        dataset.examples, rows_by_example(dataset, path, box_format, "proposals"), strict=True
     ):
         try:
             if isinstance(rows, InputError):

@@ -1,0 +1,123 @@
+"""Records that each list one image's boxes, such as roicli's own, and mappings from names."""
+
+from typing import Any
+
+import numpy as np
+
+from roicli.errors import InputError
+from roicli.reading.boxes.fields import (
+    FRAME_FIELDS,
+    IMAGE_FIELDS,
+    ROTATION_FIELDS,
+    Item,
+    first_present,
+    has_box,
+    plain_keys,
+    plain_value,
+    stated_size,
+)
+from roicli.reading.boxes.formats.bare import bare_rows
+from roicli.reading.boxes.formats.named import (
+    as_items,
+    failure,
+    frame_number,
+    named_rows,
+    plain_objects,
+)
+from roicli.reading.boxes.opening import Content
+from roicli.reading.boxes.rows import CONVENTIONS, BoxFile, BoxRows, by_frame, by_name
+
+_LIST_FIELDS = ("boxes", "bboxes", "proposals", "rois", "detections", "objects", "arr0")
+_TOOLS_LISTS = ("annotations", "predictions", "shapes")
+_FORMAT_FIELDS = ("boxformat", "bboxformat", "format")
+COLUMNS = {
+    "id": ("ids",),
+    "label": ("labels", "classes"),
+    "score": ("scores", "objectnesslogits"),
+    "difficult": ("difficult",),
+    "crowd": ("iscrowd",),
+    "ignore": ("ignore",),
+}
+
+
+def claims(file: Content) -> bool:
+    return file.first is not None and not has_box(file.first)
+
+
+def read(file: Content) -> BoxFile:
+    data, origin, box_format = file.data, file.origin, file.box_format
+    if not isinstance(data, dict):
+        return _listed(plain_objects(data, origin), origin, box_format)
+    record = file.first or {}
+    if isinstance(first_present(record, IMAGE_FIELDS), str | int):
+        return _listed([record], origin, box_format)
+    if rows := record_rows(record, origin, box_format):
+        return BoxFile(_in_its_frame(rows, record))
+    if not all(isinstance(value, list | dict | np.ndarray) for value in data.values()):
+        raise InputError(f'{origin}: expected "boxes", or images\' names with their boxes')
+    entries = ((str(image), _entry(value, origin, box_format)) for image, value in data.items())
+    return BoxFile(by_image=by_name(entries))
+
+
+def record_rows(record: Item, origin: str, box_format: str | None) -> BoxRows | None:
+    """The boxes of one image's record, whose keys are plain; None if it lists none."""
+    if failed := failure(record, origin):
+        return failed
+    if "detections" in record and isinstance(record.get("proposals"), str):  # roicli's own record
+        record = {**record, "proposals": None}
+    stated_format = str(first_present(record, _FORMAT_FIELDS)).lower()
+    box_format = box_format or (stated_format if stated_format in CONVENTIONS else None)
+    boxes = first_present(record, _LIST_FIELDS)
+    if boxes is None and has_box(record):
+        return named_rows(as_items(record), origin, box_format)
+    if boxes is None:
+        unread = next((name for name in _TOOLS_LISTS if isinstance(record.get(name), list)), None)
+        problem = f'an entry has "{unread}" in a form that is not known here; expected "boxes"'
+        return BoxRows(origin, problem=problem) if unread else None
+    angles = plain_value(first_present(record, [f"{name}s" for name in ROTATION_FIELDS]))
+    if isinstance(angles, list) and any(angles):
+        return BoxRows(origin, problem="its boxes are rotated; give the upright boxes around them")
+    if isinstance(boxes, list) and (not boxes or isinstance(boxes[0], dict)):
+        rows = named_rows(plain_objects(boxes, origin), origin, box_format)
+    else:
+        columns = {name: first_present(record, fields) for name, fields in COLUMNS.items()}
+        rows = bare_rows(boxes, origin, box_format, **columns)
+    return rows.sized(stated_size(record))
+
+
+def any_rows(value: Any, origin: str, box_format: str | None) -> BoxRows:
+    """One image's boxes, in any shape that a collection or a Python caller may give them."""
+    record = plain_keys(value) if isinstance(value, dict) else {"boxes": value}
+    return record_rows(record, origin, box_format) or BoxRows(
+        origin, problem='an entry has no "boxes"'
+    )
+
+
+def _listed(records: list[dict[str, Any]], origin: str, box_format: str | None) -> BoxFile:
+    """Records name their images, or only number the frames of one video."""
+    entries = []
+    for row, record in enumerate(records):
+        image = first_present(record, IMAGE_FIELDS)
+        rows = _in_its_frame(_entry(record, origin, box_format), record)
+        if image is None and not rows.frames:
+            raise InputError(
+                f'{origin}: entry {row} has neither a "box" nor an "image" with "boxes"'
+            )
+        entries.append(("a frame" if image is None else str(image), rows))
+    by_image = by_name(entries)
+    return (
+        BoxFile(by_image["a frame"]) if list(by_image) == ["a frame"] else BoxFile(None, by_image)
+    )
+
+
+def _in_its_frame(rows: BoxRows, record: Item) -> BoxRows:
+    number = frame_number(first_present(record, FRAME_FIELDS))
+    return rows if number is None else by_frame(rows.origin, {number: rows})
+
+
+def _entry(value: Any, origin: str, box_format: str | None) -> BoxRows:
+    """A fault in one entry of a collection fails only that image."""
+    try:
+        return any_rows(value, origin, box_format)
+    except InputError as error:
+        return BoxRows(origin, problem=str(error).removeprefix(f"{origin}: "))

@@ -1,0 +1,57 @@
+"""YOLO's text: a class, then a box, a polygon, or a box and keypoints, and perhaps a score.
+
+All are shares of the image's size. Nothing in the file says so: the user does, or a data.yaml or
+list of classes nearby.
+"""
+
+from roicli.errors import InputError
+from roicli.reading.boxes.formats.bare import bare_rows
+from roicli.reading.boxes.opening import Content
+from roicli.reading.boxes.rows import BoxFile
+from roicli.reading.boxes.shapes import around
+from roicli.reading.boxes.tables import Row
+
+
+def claims(file: Content) -> bool:
+    table = file.bare_table
+    first = table.rows[0].numbers() if table else None
+    if not table or not first or len(first) < 5 or not first[0].is_integer():
+        return False
+    if file.box_format or not file.project or table.unknown_header:
+        return file.box_format == "yolo"
+    return all(-0.05 <= share <= 1.05 for share in first[1:5])
+
+
+def read(file: Content) -> BoxFile:
+    rows = file.data.rows
+    matrix = [_as_box(row, file) for row in rows]
+    for row, numbers in zip(rows, matrix, strict=True):
+        if len(numbers) != len(matrix[0]):
+            raise InputError(f"{file.origin}: line {row.line} is not like the first one: {row}")
+    return BoxFile(bare_rows(matrix, file.origin, "yolo", [row.line for row in rows]))
+
+
+def _as_box(row: Row, file: Content) -> list[float]:
+    """The class, centre and size, then any score and tracker's id."""
+    numbers = row.numbers() or []
+    keypoints = file.project.keypoint_numbers if file.project else 0
+    place = f"{file.origin}: line {row.line}"
+    if len(numbers) < 5:
+        raise InputError(f"{place} is not a class and a box: {row}")
+    if keypoints and 0 <= len(numbers) - 5 - keypoints <= 2:
+        return numbers[:5] + numbers[5 + keypoints :]
+    if len(numbers) <= 6 or (len(numbers) == 7 and row.cells[6].isdigit() and numbers[6]):
+        return numbers
+    if keypoints:
+        raise InputError(
+            f"{place} has {len(numbers)} numbers, but kpt_shape asks for {5 + keypoints}"
+        )
+    end = len(numbers) - (1 - len(numbers) % 2)
+    if not all(abs(share) < 2 for share in numbers[1:end]):
+        raise InputError(
+            f"{place} is neither a box nor a polygon in shares of the image; if it has keypoints, "
+            "put a data.yaml with kpt_shape beside it"
+        )
+    left, top, right, bottom = around(zip(numbers[1:end:2], numbers[2:end:2], strict=True))
+    box = ((left + right) / 2, (top + bottom) / 2, right - left, bottom - top)
+    return [numbers[0], *box, *numbers[end:]]
