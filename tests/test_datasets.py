@@ -242,6 +242,107 @@ def test_labelling_tools_exports(image, files):
     assert not dataset.examples[0].difficult.any()
 
 
+@pytest.mark.parametrize(
+    ("images", "labels"),
+    [("images", "annots"), ("Fotos", "xml files"), (".", "boxes"), ("pics", "."), ("x", "x")],
+)
+def test_a_voc_set_is_found_whatever_its_folders_are_called(images, labels, caplog):
+    photo(f"d/{images}/a.jpg"), photo(f"d/{images}/b.jpg"), write("d/README.txt", "Our 2 photos")
+    write(f"d/{labels}/a.xml", voc_xml([("dog", 1, 1, 50, 50)]))
+    assert stems_and_labels(load("d")) == {"a": ["dog"]}
+    assert "1 image with no label file" in caplog.text
+
+
+def test_folders_that_fit_equally_well_are_not_chosen_between():
+    photo("d/images/a.jpg")
+    for folder, name in (("first", "dog"), ("second", "cat")):
+        write(f"d/{folder}/a.xml", voc_xml([(name, 1, 1, 50, 50)]))
+    with pytest.raises(UsageError, match=r"could be .*first.* or .*second"):
+        load("d")
+    Path("d/second").rename("d/labels")
+    assert load("d").classes == ("cat",)
+
+
+def test_splits_may_be_folders_within_the_two_folders():
+    for name in ("train/a", "val/b"):
+        photo(f"d/images/{name}.jpg"), write(f"d/annots/{name}.xml", voc_xml([("x", 1, 1, 9, 9)]))
+    assert [path.stem for path in load("d").photos] == ["a"]
+    assert [path.stem for path in load("d", "all").photos] == ["a", "b"]
+
+
+def test_kittis_own_layout():
+    write("d/ImageSets/train.txt", "000001\n"), photo("d/testing/image_2/000001.png")
+    for stem in ("000001", "000002"):
+        photo(f"d/training/image_2/{stem}.png"), photo(f"d/training/image_3/{stem}.png")
+        write(f"d/training/calib/{stem}.txt", "P0:" + " 1" * 12)
+        write(f"d/training/label_2/{stem}.txt", "Car 0 0 1.5 10 20 50 60 1 1 3 1 1 20 1.5")
+    (example,) = load("d").examples
+    assert example.path == Path("d/training/image_2/000001.png")
+    assert example.boxes.tolist() == [[10, 20, 50, 60]]
+
+
+def test_yolo_finds_labels_however_spelled_and_counts_the_images_without(caplog):
+    write("d/data.yaml", "path: ~\ntrain: images\nval:\ntest: null\nnames: [cat, dog]")
+    write("d/labels/im1.jpg.txt", DOG), write("d/labels/IM2.TXT", DOG)
+    for number in range(1, 5):
+        photo(f"d/images/im{number}.jpg")
+    found = stems_and_labels(load("d", "all"))
+    assert found == {"im1": ["dog"], "im2": ["dog"], "im3": [], "im4": []}
+    (line,) = caplog.messages
+    assert line.startswith("2 images with no label file, such as d/images/im3.jpg")
+    with pytest.raises(UsageError, match=r"no split called test; it has train$"):
+        load("d", "test")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("classes.txt", "cat\ncat\ndog", "classes.txt lists 'cat' twice"),
+        ("data.yaml", "train: .\nnames: {0: cat, 1: dog, 1: owl}", "'1' has two entries"),
+        ("data.yaml", "train: .\nnames: {1: cat, 2: dog}", "counted from 0"),
+        ("data.yaml", "train: .\nnames: [a, b]\nkpt_shape: [3, 3]", "kpt_shape asks for 14"),
+    ],
+)
+def test_a_yolo_set_that_contradicts_itself_is_refused(name, text, message):
+    photo("d/a.jpg"), write("d/a.txt", DOG + " .1 .1 .2 .2"), write(f"d/{name}", text)
+    with pytest.raises(UsageError, match=message):
+        load("d")
+
+
+def test_labels_in_bare_numbers_take_a_box_format():
+    photo("d/images/a.jpg"), write("d/labels/a.txt", DOG)
+    with pytest.raises(UsageError, match="box_format='yolo'"):
+        load("d")
+    assert stems_and_labels(load("d", box_format="yolo")) == {"a": ["1"]}
+
+
+def test_ignore_flags_are_honoured(cli):
+    photo("a.jpg")
+    write("truth.csv", "image,class,x1,y1,x2,y2,ignore\na.jpg,x,0,0,40,40,0\na.jpg,x,50,50,90,90,1")
+    write(
+        "found.csv", "image,class,score,x1,y1,x2,y2\na.jpg,x,.5,0,0,40,40\na.jpg,x,.9,50,50,90,90"
+    )
+    assert load("truth.csv").examples[0].crowd.tolist() == [False, True]
+    report = cli("eval", "truth.csv", "--detections", "found.csv", "--format", "json").record
+    assert (report["map50"], report["precision"], report["recall"]) == (1, 1, 1)
+
+
+@pytest.mark.parametrize("size", [(240, 180), (60, 45), (90, 120)])
+def test_labels_for_another_size_are_refused(size):
+    photo("d/a.jpg"), write("d/a.xml", voc_xml([("dog", 1, 1, 20, 20)], *size))
+    with pytest.raises(UsageError, match="for a {}x{} image, but this one is 120x90".format(*size)):
+        load("d")
+
+
+@pytest.mark.parametrize("folder", [".", "Annotations", "annots"])
+def test_images_may_be_missing_where_only_their_sizes_are_needed(folder):
+    write(f"d/{folder}/a.xml", voc_xml([("dog", 1, 1, 20, 20)], 64, 48))
+    (example,) = load("d", need_images=False).examples
+    assert (example.width, example.height, example.boxes.tolist()) == (64, 48, [[0, 0, 20, 20]])
+    with pytest.raises(UsageError, match=r"a\.jpg"):
+        load("d")
+
+
 def test_two_names_for_one_image_lose_no_label():
     path = photo("a.jpg").absolute()
     assert (

@@ -36,7 +36,8 @@ BoxFormatOption = Annotated[
     option(
         help=(
             "What bare numbers mean: xyxy (default), xywh, cxcywh, yxyx, xyxy-norm, xywh-norm, "
-            "yxyx-norm, yolo, matlab, voc, inclusive, edgeboxes or rois."
+            "yxyx-norm, yolo, matlab, voc, inclusive, edgeboxes, rois, mot, class-score-xyxy or "
+            "class-score-yolo."
         ),
         metavar="NAME",
     ),

@@ -167,7 +167,7 @@ def _datasets(
     )
 
     def load(name: str | None, defaults: tuple[str, ...]) -> "Dataset":
-        dataset = load_dataset(data, name, defaults)
+        dataset = load_dataset(data, name, defaults, box_format=None if proposals else box_format)
         if not any(len(example.boxes) for example in dataset.examples):
             raise UsageError(f"{data}: the split {name or defaults[0]} has no labelled objects")
         return with_proposals(dataset, proposals, box_format) if proposals else dataset

@@ -67,7 +67,14 @@ def evaluate(
     renames = {str(old): str(new) for old, new in (class_map or {}).items()}
 
     with locked(Path(plot)) if plot else nullcontext():
-        dataset = load_dataset(Path(data), split, VALIDATION_SPLITS, need_images=not detections)
+        labels_format = None if detections or proposals else box_format
+        dataset = load_dataset(
+            Path(data),
+            split,
+            VALIDATION_SPLITS,
+            need_images=not detections,
+            box_format=labels_format,
+        )
         if detections:
             stored = stored_detections(dataset, Path(detections), box_format, renames)
             evaluation = Evaluation(*stored)

@@ -15,6 +15,7 @@ from roicli.reading.boxes import BoxRows
 from roicli.reading.datasets.listing import listed_names
 from roicli.reading.datasets.load import rows_by_example
 from roicli.reading.examples import Dataset, Example
+from roicli.reading.names import CLASS_LIST
 from roicli.reporting import warn
 from roicli.results.types import Array
 
@@ -25,20 +26,21 @@ class _Stored(NamedTuple):
     boxes: Array
     classes: list[str | int]
     scores: Array
+    is_yolo: bool
 
 
 def stored_detections(
     dataset: Dataset, path: Path, box_format: str | None, class_map: Mapping[str, str]
 ) -> tuple[Dataset, list[Predictions]]:
     """The dataset with `class_map` applied, and the detections of each of its images."""
-    class_list = path / "classes.txt"
+    class_list = path / CLASS_LIST
     listed = listed_names(class_list) if class_list.is_file() else []
-    box_format = box_format or ("yolo" if listed else None)
     images = _read(dataset, path, box_format)
     boxes = [image.boxes for image in images]
     check_image_ids(path, dataset, boxes)
 
-    meaning = dict(enumerate(listed)) or _numbered_classes(dataset, box_format)
+    is_yolo = any(image.is_yolo for image in images)
+    meaning = dict(enumerate(listed)) or _numbered_classes(dataset, is_yolo)
     numbered = {old for old in class_map if old.isdecimal() and old not in dataset.classes}
     meaning |= {int(old): class_map[old] for old in numbered}
     if not (listed or numbered):
@@ -100,6 +102,7 @@ def _of_image(example: Example, rows: BoxRows, class_names: set[str]) -> _Stored
         boxes = rows.in_pixels(example.width, example.height)
     except InputError as error:
         raise UsageError(f"{example.path}: {error}") from error
+    is_yolo = rows.box_format == "yolo"
     # In YOLO and COCO a number is never a name, even if the classes are called 1 and 2.
     numbers_may_be_names = rows.box_format not in ("yolo", "xywh")
     classes: list[str | int] = []
@@ -111,16 +114,16 @@ def _of_image(example: Example, rows: BoxRows, class_names: set[str]) -> _Stored
         classes.append(label if isinstance(label, int) and not is_name else str(label))
     scores = np.array([extra["score"] for extra in extras], float)
     order = np.argsort(-scores, kind="stable")
-    return _Stored(boxes[order], [classes[row] for row in order], scores[order])
+    return _Stored(boxes[order], [classes[row] for row in order], scores[order], is_yolo)
 
 
-def _numbered_classes(dataset: Dataset, box_format: str | None) -> dict[int, str]:
+def _numbered_classes(dataset: Dataset, is_yolo: bool) -> dict[int, str]:
     """What a number means as a label: YOLO counts from 0, COCO has ids, and VOC counts from 1."""
     # A small split may lack some of VOC's classes, which must not shift the others.
     is_voc = len(dataset.classes) > 5 and set(dataset.classes) <= set(VOC_CLASSES)
     is_sorted = list(dataset.classes) == sorted(dataset.classes)
     names = VOC_CLASSES if is_voc and is_sorted else dataset.classes
-    if box_format == "yolo":
+    if is_yolo:
         return dict(enumerate(names))
     return dict(zip(dataset.category_ids, dataset.classes, strict=False)) or dict(
         enumerate(names, start=dataset.first_number)

@@ -13,8 +13,9 @@ from roicli.reading.boxes.matching import ImageMatcher
 from roicli.reading.boxes.opening import BOX_SUFFIXES, Use
 from roicli.reading.boxes.rows import BoxFile, BoxRows
 from roicli.reading.boxes.yolo_project import YoloProject, project_around
+from roicli.reading.frames import has_frames
 from roicli.reading.images import image_size
-from roicli.reading.names import frame_in_name, is_image_name, is_video_name, spellings
+from roicli.reading.names import frame_in_name, is_image_name, spellings
 
 Listed = Sequence[tuple[Path, PurePath]]
 
@@ -207,7 +208,7 @@ class BoxSource:
 
     def _from_single(self, rows: BoxRows, image: Path | None) -> BoxRows:
         """One image's or video's boxes. A video may also come as numbered images."""
-        is_still = image and rows.frames and not is_video_name(image.name)
+        is_still = image and rows.frames and not has_frames(image)
         number = frame_in_name(image) if image and is_still else None
         if is_still and number is None and len(rows.frames or ()) > 1:
             raise NoEntryError(f"{self._path} has frames' boxes, and this name ends in no number")

@@ -10,7 +10,7 @@ from pathlib import Path, PurePath
 from typing import BinaryIO
 
 from roicli.errors import InputError, UsageError
-from roicli.reading.boxes import BoxFile, BoxRows, plain_keys, record_rows
+from roicli.reading.boxes import BoxFile, BoxRows, plain_keys, record_rows, unique_keys
 from roicli.reading.frames import FrameFinder, has_frames, read_frames
 from roicli.reading.names import is_image_name, is_marked, is_video_name
 from roicli.reading.proposals import BoxSource
@@ -174,14 +174,21 @@ class Sources:
             return item
         try:
             item = replace(item, box_file=self._boxes.own_file(item.path, item.relative))
-            return replace(item, rows=self._boxes.rows_for(item.path, item.relative, item.box_file))
+            rows = self._boxes.rows_for(item.path, item.relative, item.box_file)
+            return replace(
+                item, rows=rows.of_frame(item.frame.number) if rows and item.frame else rows
+            )
         except InputError as error:
             return replace(item, error=str(error))
 
     def _each_frame(self, whole: Input, source: Path | bytes) -> Iterator[Input]:
+        last = 0
         try:
             for frame in read_frames(source, self.every):
-                yield replace(whole, data=None, frame=frame, error=frame.error)
+                last, rows = frame.number, whole.rows and whole.rows.of_frame(frame.number)
+                yield replace(whole, data=None, frame=frame, rows=rows, error=frame.error)
+            if whole.rows:
+                whole.rows.check_ends_before(last + self.every)
         except InputError as error:
             yield replace(whole, error=str(error))
 
@@ -215,7 +222,7 @@ class Sources:
         if not text.lstrip().startswith("{") or os.path.exists(text):
             return _streamed(text)
         try:
-            record = plain_keys(json.loads(text))
+            record = plain_keys(json.loads(text, object_pairs_hook=unique_keys))
         except (ValueError, RecursionError) as error:
             return Input(place, PurePath("stdin"), error=f"{place} is not valid JSON: {error}")
         name = record.get("image")

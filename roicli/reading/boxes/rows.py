@@ -76,6 +76,14 @@ class BoxRows:
         """The boxes of a video's frame, counted from 0."""
         return self.numbered(index + self.first_frame)
 
+    def check_ends_before(self, index: int) -> None:
+        """Boxes beyond a video's end are another video's, or count its frames from 1."""
+        if self.frames and max(self.frames) >= index + self.first_frame:
+            raise InputError(
+                f"{self.origin} has boxes for frame {max(self.frames)}, which is past the video's "
+                f"end; frames count from {self.first_frame}"
+            )
+
     def sized(self, size: tuple[float, float] | None) -> "BoxRows":
         """These boxes, with the size that the file states for their image."""
         frames = self.frames and {number: own.sized(size) for number, own in self.frames.items()}
