@@ -302,6 +302,7 @@ def test_no_file_runs_code():
         pytest.param('1,2,30,40,"a\n' + "1,2,30,40,cat\n" * 10_000, "line 1 opens", id="long"),
         ("x1,y1,x2,y2\n####,20,40,40\n10,10,50,50", "line 2"),
         ("####,####,####,####\n10,10,50,50", "line 1"),
+        ('image,label,x1,y1,x2,y2\nb.jpg,"24 inch,1,2,30,40', "line 2 opens a quote"),
         ("id,x1,y1,x2,y2\n#1,10,20,,\n2,10,10,50,50", "line 2"),
         ("#1,10,10,50,50\n#2,10,10,50,50", "Add a header"),
         ("label,x1,y1,x2,y2,label\na,1,2,30,40,b", "two columns are called label"),

@@ -31,7 +31,7 @@ def records(*entries):
     ("box_format", "text"),
     [
         (None, "frame,id,bb_left,bb_top,bb_w,bb_h\n2,1,30,5,9,9\n0,1,10,5,9,9\n2,2,31,5,9,9"),
-        (None, "video,Frame,x,y,w,h\nclip.mp4,0,10,5,9,9\nclip.mp4,2,30,5,9,9\nclip.mp4,2,31,5,9,9"),
+        (None, "video,Frame,x,y,w,h\nclip,0,10,5,9,9\nclip,2,30,5,9,9\nclip,2,31,5,9,9"),
         ("mot", "1,-1,11,5,9,9,0.9\n3,-1,31,5,9,9,0.9\n3,-1,32,5,9,9,0.9"),
         *(
             (

@@ -61,9 +61,12 @@ def parse_table(text: str, origin: str) -> Table:
     start = text[:100_000]
     candidates = [mark for mark in _SEPARATORS if mark in start or mark == " "]
     separator = max(candidates, key=lambda mark: _evidence(start, mark))
-    rows = list(_split(text, separator))
+    # A made-up last row shows a quote that stays open to the end, which swallows it too.
+    rows = list(_split(f"{text}\n{separator.join('0000')}", separator))
     if '"' in text:
         _refuse_open_quote(rows, separator, origin)
+    if rows.pop().cells != ["0"] * 4:
+        raise InputError(f"{origin}: a line is too long to be a box")
     return _table(rows, separator, origin)
 
 
@@ -200,8 +203,9 @@ def _names_columns(above: Row, width: int, separator: str) -> bool:
 def _refuse_open_quote(rows: list[Row], separator: str, origin: str) -> None:
     """A quoted note may span lines, but not lines that are boxes."""
     for line, cells in rows:
-        _, *swallowed = separator.join(cells).splitlines()
-        if any(count_numbers(part.split(separator)) >= 3 for part in swallowed):
+        spanning = (cell for cell in cells if "\n" in cell or "\r" in cell)
+        parts = (part.split(separator) for cell in spanning for part in cell.splitlines())
+        if any(count_numbers(part) >= 4 for part in parts):
             raise InputError(f'{origin}: line {line} opens a quote (") and does not close it')
 
 
