@@ -8,6 +8,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -15,10 +16,11 @@ from tiny import photo
 
 from roicli.model.storage import load_weights
 from roicli.reading.sources import Input
-from roicli.running.cluster import keep_ray_private, ray_engine
-from roicli.running.tasks import DetectTask
+from roicli.running.cluster import _outcomes, keep_ray_private, ray_engine
+from roicli.running.tasks import DetectTask, Outcome
 
 
+@pytest.mark.slow
 def test_local_gives_a_plain_runs_records_listens_on_loopback_and_stops(detect, tiny, photos):
     names = [*photos, "missing.jpg"]
     command = [
@@ -61,6 +63,7 @@ def test_local_gives_a_plain_runs_records_listens_on_loopback_and_stops(detect, 
     assert [member for member in alive if member.status() != "zombie"] == []
 
 
+@pytest.mark.slow
 def test_dying_workers_and_a_lost_node_lose_no_record(detect, tiny):
     keep_ray_private()
     from ray.cluster_utils import Cluster
@@ -69,7 +72,7 @@ def test_dying_workers_and_a_lost_node_lose_no_record(detect, tiny):
         def __call__(self, detector, item):
             mark = item.path.with_suffix(".tried")
             if item.name == "always.jpg" or (item.name == "once.jpg" and not mark.exists()):
-                mark.touch()
+                mark.write_text(mark.read_text() + "x" if mark.exists() else "x")
                 os._exit(1)
             return DetectTask.__call__(self, detector, item)
 
@@ -83,7 +86,7 @@ def test_dying_workers_and_a_lost_node_lose_no_record(detect, tiny):
     )
     try:
         second = cluster.add_node(num_cpus=1)
-        records = []
+        records, environment = [], dict(os.environ)
         with ray_engine(
             cluster.address, Deadly(), load_weights(tiny), {"device": "cpu", "threshold": 0.2}
         ) as engine:
@@ -91,10 +94,11 @@ def test_dying_workers_and_a_lost_node_lose_no_record(detect, tiny):
                 records.append(json.loads(outcome.line))
                 if len(records) == 5:
                     cluster.remove_node(second, allow_graceful=False)
+        assert os.environ == environment
     finally:
         cluster.shutdown()
     expected = detect(*names, "--device", "cpu").records
-    assert "worker died" in records[1]["error"]
+    assert "worker died" in records[1]["error"] and Path("always.tried").read_text() == "xxx"
     assert records[:1] + records[2:] == expected[:1] + expected[2:]
 
 
@@ -107,3 +111,22 @@ def test_an_address_that_does_not_answer_is_an_error(detect, monkeypatch, listen
             silent.listen()
         ran = detect(photo("x.jpg"), "--ray", f"127.0.0.1:{silent.getsockname()[1]}")
     assert ran.code == 2 and "no Ray head answers" in ran.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kills", [2, 3])
+def test_a_worker_killed_for_memory_is_tried_twice_more(kills):
+    keep_ray_private()  # Ray reads its settings when it is first imported
+    from ray import exceptions
+
+    submitted = []
+
+    def get(_):
+        if len(submitted) <= kills:
+            raise exceptions.OutOfMemoryError("killed")
+        return Outcome(b"done")
+
+    ray = SimpleNamespace(exceptions=exceptions, get=get)
+    (outcome,) = _outcomes(ray, submitted.append, 1, [Input("x.jpg", Path("x.jpg"))])
+    assert len(submitted) == 3
+    assert outcome.line == b"done" if kills == 2 else "out of memory" in outcome.error

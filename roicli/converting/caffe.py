@@ -1,76 +1,67 @@
-"""The blobs of a .caffemodel, straight from protobuf's wire format."""
+"""The blobs of a .caffemodel, read by protobuf from the few fields of caffe.proto that matter."""
 
-from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
 
 from roicli.results.types import Array
 
-# caffe.proto: NetParameter's field for its layers, and their fields for name and blobs.
-_LAYER_FIELDS = {100: (1, 7), 2: (4, 6)}
-_BLOB_DATA, _BLOB_SHAPE, _LEGACY_DIMENSIONS = 5, 7, (1, 2, 3, 4)
-_FIXED_BYTES = {1: 8, 5: 4}
+_OLD_DIMENSIONS = ("num", "channels", "height", "width")
+# Each field's name, number and type; a type in brackets is repeated. `data` is really packed
+# floats, which have the same form as bytes and would cost a Python object each.
+_MESSAGES = {
+    "Net": [("old_layers", 2, "[OldLayer]"), ("layers", 100, "[Layer]")],
+    "Layer": [("name", 1, "bytes"), ("blobs", 7, "[Blob]")],
+    "OldLayer": [("name", 4, "bytes"), ("blobs", 6, "[Blob]")],
+    "Blob": [
+        *((name, number, "int32") for number, name in enumerate(_OLD_DIMENSIONS, start=1)),
+        ("data", 5, "[bytes]"),
+        ("shape", 7, "Shape"),
+    ],
+    "Shape": [("dim", 1, "[int64]")],
+}
 
 
-def read_blobs(data: memoryview) -> dict[str, list[Array]]:
-    """Each layer that has blobs, by name. Raises ValueError or IndexError on damage."""
-    layers = {}
-    for number, layer in _fields(data):
-        if number in _LAYER_FIELDS and isinstance(layer, memoryview):
-            name_field, blob_field = _LAYER_FIELDS[number]
-            parts = [
-                (field, value) for field, value in _fields(layer) if isinstance(value, memoryview)
-            ]
-            if blobs := [_blob(value) for field, value in parts if field == blob_field]:
-                layers[
-                    b"".join(value for field, value in parts if field == name_field).decode()
-                ] = blobs
-    return layers
+def read_blobs(path: Path) -> dict[str, list[Array]]:
+    """Each layer that has blobs, by name. Raises ValueError on damage."""
+    layers = _read_only_blobs(path)
+    # Copied only now that the parsed file is freed, which keeps memory at twice the file's size.
+    return {name: [blob.copy() for blob in layers.pop(name)] for name in list(layers)}
 
 
-def _blob(message: memoryview) -> Array:
-    chunks, shape, legacy = [], [], {}
-    for number, value in _fields(message):
-        if isinstance(value, int):
-            legacy[number] = value
-        elif number == _BLOB_DATA:
-            chunks.append(value)
-        elif number == _BLOB_SHAPE:
-            for _, dimensions in _fields(value):
-                shape += [dimensions] if isinstance(dimensions, int) else list(_varints(dimensions))
-    shape = shape or [legacy.get(number, 1) for number in _LEGACY_DIMENSIONS]
-    return np.frombuffer(bytearray().join(chunks), "<f4").reshape(shape)
+def _read_only_blobs(path: Path) -> dict[str, list[Array]]:
+    try:
+        net = _net_class().FromString(path.read_bytes())
+    except DecodeError as error:
+        raise ValueError(error) from error
+    return {
+        layer.name.decode(): [_values(blob) for blob in layer.blobs]
+        for layer in (*net.old_layers, *net.layers)
+        if layer.blobs
+    }
 
 
-def _fields(message: memoryview) -> Iterator[tuple[int, int | memoryview]]:
-    position = 0
-    while position < len(message):
-        key, position = _varint(message, position)
-        number, kind = key >> 3, key & 7
-        if kind == 0:
-            value, position = _varint(message, position)
-            yield number, value
-            continue
-        length, position = (
-            _varint(message, position) if kind == 2 else (_FIXED_BYTES.get(kind, -1), position)
-        )
-        if not 0 <= length <= len(message) - position:
-            raise ValueError("a field runs past the end of the file")
-        yield number, message[position : position + length]
-        position += length
+def _values(blob: Any) -> Array:
+    shape = list(blob.shape.dim) or [getattr(blob, name) or 1 for name in _OLD_DIMENSIONS]
+    return np.frombuffer(b"".join(blob.data), "<f4").reshape(shape)
 
 
-def _varints(packed: memoryview) -> Iterator[int]:
-    position = 0
-    while position < len(packed):
-        value, position = _varint(packed, position)
-        yield value
-
-
-def _varint(data: memoryview, start: int) -> tuple[int, int]:
-    value = 0
-    for index in range(10):
-        value |= (data[start + index] & 0x7F) << 7 * index
-        if data[start + index] < 0x80:
-            return value, start + index + 1
-    raise ValueError("a number is longer than protobuf allows")
+def _net_class() -> Any:
+    file = descriptor_pb2.FileDescriptorProto(name="caffe.proto")
+    for message_name, fields in _MESSAGES.items():
+        message = file.message_type.add(name=message_name)
+        for name, number, declared in fields:
+            kind = declared.strip("[]")
+            label = "LABEL_OPTIONAL" if kind == declared else "LABEL_REPEATED"
+            typed = (
+                {"type": "TYPE_MESSAGE", "type_name": kind}
+                if kind in _MESSAGES
+                else {"type": f"TYPE_{kind.upper()}"}
+            )
+            message.field.add(name=name, number=number, label=label, **typed)
+    pool = descriptor_pool.DescriptorPool()  # a private one, in case Caffe itself is loaded
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Net"))

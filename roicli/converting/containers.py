@@ -1,8 +1,14 @@
 """Opens a checkpoint of any kind as `NAME.weight` and `NAME.bias` tensors in torch's layout."""
 
+import mmap
 import os
 import pickle
+import pickletools
 import re
+import struct
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +18,7 @@ import torch
 from torch import Tensor
 
 from roicli.converting.caffe import read_blobs
+from roicli.environment import temporary_environment
 from roicli.errors import UsageError
 from roicli.extras import require
 from roicli.results.types import Array
@@ -19,6 +26,9 @@ from roicli.results.types import Array
 _TF_SUFFIX = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
 _TF_VARIABLE = re.compile(r"(.+)/(weights|biases)")
 _TF_TRAINING_STATE = re.compile(r".*/(Momentum|Adam(_1)?)|Variable(_\d+)?|global_step|beta\d_power")
+_PICKLES_UP_TO_THE_MODEL = (
+    4  # torch's old format starts with a magic number, a version and a system
+)
 
 
 @dataclass(frozen=True)
@@ -65,8 +75,8 @@ def _from_tensorflow_layout(array: Array) -> Tensor:
 
 
 def _tensorflow(prefix: str) -> Container:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    tf = require("tensorflow", "tensorflow")
+    with temporary_environment(TF_CPP_MIN_LOG_LEVEL=os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3")):
+        tf = require("tensorflow", "tensorflow")
     tensors = {}
     try:
         reader = tf.train.load_checkpoint(os.path.abspath(prefix))
@@ -123,14 +133,40 @@ def _keras(path: Path) -> Container:
     return Container("keras", tensors, {"backend": backend and text(backend)})
 
 
+@contextmanager
+def _without_text_integers(path: Path) -> Iterator[Any]:
+    """The file as torch's safe loader can read it.
+
+    Python 2 wrote integers over 32 bits, such as an optimizer's ids, as text with the INT opcode,
+    which that loader lacks. In a private view, each becomes a binary integer of the same length.
+    """
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) as view:
+        stream: Any = view
+        is_changed = False
+        for _ in range(0 if view[:2] == b"PK" else _PICKLES_UP_TO_THE_MODEL):
+            for opcode, value, start in pickletools.genops(stream):
+                if opcode.name == "INT" and value is not None and start is not None:
+                    length = view.tell() - start - 2
+                    number = int(value).to_bytes(length, "little", signed=True)
+                    view[start : view.tell()] = pickle.LONG1 + bytes([length]) + number
+                    is_changed = True
+        view.seek(0)
+        yield view if is_changed else path
+
+
 def _torch(path: Path) -> Container:
     # Trainers store their best score as a NumPy scalar, which the safe loader must be told of.
     scalar = np.float64(0).__reduce__()[0]
     numbers: list[Any] = [scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype]
     numbers += [type(np.dtype(code)) for code in "fdil"]
     try:
-        with torch.serialization.safe_globals(numbers):
-            stored = torch.load(path, map_location="cpu", weights_only=True)
+        with (
+            torch.serialization.safe_globals(numbers),
+            _without_text_integers(path) as source,
+            warnings.catch_warnings(action="ignore"),  # torch says wrongly that it ignores encoding
+        ):
+            # Python 2 stored a scalar's bytes as text, which only Latin-1 keeps whole.
+            stored = torch.load(source, map_location="cpu", weights_only=True, encoding="latin1")
     except (
         pickle.UnpicklingError,
         RuntimeError,
@@ -139,6 +175,7 @@ def _torch(path: Path) -> Container:
         IndexError,
         ValueError,
         OSError,
+        struct.error,
     ) as error:
         raise UsageError(
             f"{path}: damaged, or holds code as well as tensors; save the model's state_dict() "
@@ -161,8 +198,8 @@ def _torch(path: Path) -> Container:
 
 def _caffe(path: Path) -> Container:
     try:
-        layers = read_blobs(memoryview(path.read_bytes()))
-    except (ValueError, IndexError):
+        layers = read_blobs(path)
+    except ValueError:
         layers = {}
     if not layers:
         raise UsageError(f"{path}: not a whole Caffe, PyTorch, Keras or TensorFlow checkpoint")

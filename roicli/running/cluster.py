@@ -4,8 +4,8 @@ import logging
 import os
 import socket
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -14,6 +14,7 @@ import torch
 
 from roicli.concurrency import ahead
 from roicli.detector import Detector
+from roicli.environment import temporary_environment
 from roicli.errors import RoicliError, UsageError
 from roicli.extras import require
 from roicli.model.memory import reuse_freed_memory
@@ -22,7 +23,7 @@ from roicli.reading.sources import Input
 from roicli.running.run import Engine
 from roicli.running.tasks import Outcome, Task, failure
 
-_RETRIES = 2
+_TRIES = 3
 _CONNECT_SECONDS = 10
 _worker_model: dict[str, Detector] = {}
 
@@ -31,33 +32,38 @@ _worker_model: dict[str, Detector] = {}
 def ray_engine(
     address: str, task: Task, weights: Weights, options: dict[str, Any]
 ) -> Iterator[Engine]:
-    ray = _connect(address)
-    try:
+    with _connected(address) as ray:
         resources = ray.cluster_resources()
         on_gpus = options["device"] != "cpu" and resources.get("GPU", 0) >= 1
         workers = int(resources.get("GPU" if on_gpus else "CPU", 1))
-        # Without max_calls=0, Ray would start a new process for each GPU task.
-        remote = ray.remote(num_cpus=1, num_gpus=int(on_gpus), max_calls=0, max_retries=_RETRIES)(
-            _work
-        )
-        submit = partial(
-            remote.remote, task, [ray.put((weights, options))]
-        )  # in a list, Ray passes it unfetched
+        # Without max_calls=0, Ray would start a new process for each GPU task. With any retries
+        # of its own, it would retry for ever a task that it kills for lack of memory.
+        remote = ray.remote(num_cpus=1, num_gpus=int(on_gpus), max_calls=0, max_retries=0)(_work)
+        model = [ray.put((weights, options))]  # in a list, Ray passes it unfetched
+        submit = partial(remote.remote, task, model)
         yield partial(_outcomes, ray, submit, 4 * workers)
-    finally:
-        ray.shutdown()
 
 
 def _outcomes(ray: Any, submit: Any, depth: int, items: Iterable[Input]) -> Iterator[Outcome]:
-    errors = ray.exceptions
     for item, pending in ahead(((item, submit(item)) for item in items), depth):
-        try:
-            answer = ray.get(pending)
-        except (errors.WorkerCrashedError, errors.OutOfMemoryError, errors.NodeDiedError):
-            answer = failure(item, f"its worker died each of {_RETRIES + 1} times")
+        answer = _answer(ray, submit, item, pending)
         if isinstance(answer, RoicliError):
             raise answer
         yield answer
+
+
+def _answer(ray: Any, submit: Any, item: Input, pending: Any) -> Outcome | RoicliError:
+    """Waits for a submitted input, and submits it again if its worker or its answer is lost."""
+    errors = ray.exceptions
+    for attempt in range(_TRIES):
+        try:
+            answer: Outcome | RoicliError = ray.get(submit(item) if attempt else pending)
+            return answer
+        except errors.OutOfMemoryError:
+            cause = "; the last one ran out of memory, so lower `size=`"
+        except (errors.WorkerCrashedError, errors.NodeDiedError, errors.ObjectLostError):
+            cause = ""
+    return failure(item, f"its worker died each of {_TRIES} times{cause}")
 
 
 def _work(task: Task, model: list[Any], item: Input) -> Outcome | RoicliError:
@@ -74,37 +80,44 @@ def _work(task: Task, model: list[Any], item: Input) -> Outcome | RoicliError:
         return error
 
 
-def keep_ray_private() -> None:
-    """Makes a Ray started by this process listen on loopback and contact nothing else."""
+def keep_ray_private() -> Callable[[], None]:
+    """Makes a Ray started by this process listen on loopback and contact nothing else.
+
+    Returns a function that takes the patch out of Ray again.
+    """
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # works on Linux too
     # With the dashboard off, this server's only job is usage statistics. Even with those off it
     # asks the cloud providers' metadata addresses where it runs, and no option prevents that.
     node = require("ray._private.node", "ray").Node
     if not hasattr(node, "start_api_server"):
-        raise UsageError("--ray local cannot keep this version of Ray off the network; use 2.61")
+        raise UsageError("`ray='local'` cannot keep this version of Ray off the network; use 2.61")
+    undo = partial(setattr, node, "start_api_server", node.start_api_server)
     node.start_api_server = lambda *_, **__: None
+    return undo
 
 
-def _connect(address: str) -> Any:
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    settings: dict[str, Any] = {}
-    if address == "local":
-        keep_ray_private()
-        settings = {
-            "include_dashboard": False,
-            "num_cpus": torch.get_num_threads(),
-            "_node_ip_address": "127.0.0.1",
-        }
-    elif address != "auto":
-        _check_answers(address)
-    ray = require("ray", "ray")
-    try:
-        with redirect_stdout(sys.stderr):
-            ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **settings)
-    except (ConnectionError, RuntimeError, ValueError) as error:
-        raise UsageError(f"--ray {address}: {str(error).splitlines()[0]}") from error
-    return ray
+@contextmanager
+def _connected(address: str) -> Iterator[Any]:
+    with temporary_environment(RAY_USAGE_STATS_ENABLED="0"), ExitStack() as on_exit:
+        settings: dict[str, Any] = {}
+        if address == "local":
+            on_exit.callback(keep_ray_private())
+            settings = {
+                "include_dashboard": False,
+                "num_cpus": torch.get_num_threads(),
+                "_node_ip_address": "127.0.0.1",
+            }
+        elif address != "auto":
+            _check_answers(address)
+        ray = require("ray", "ray")
+        try:
+            with redirect_stdout(sys.stderr):
+                ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **settings)
+        except (ConnectionError, RuntimeError, ValueError) as error:
+            raise UsageError(f"`ray={address!r}`: {str(error).splitlines()[0]}") from error
+        on_exit.callback(ray.shutdown)
+        yield ray
 
 
 def _check_answers(address: str) -> None:
@@ -119,8 +132,8 @@ def _check_answers(address: str) -> None:
             if connection.recv(4, socket.MSG_WAITALL)[3:] != b"\4":
                 raise ConnectionError
     except ValueError:
-        raise UsageError(f"--ray {address}: expected local, auto or HOST:PORT") from None
+        raise UsageError(f"`ray={address!r}`: expected local, auto or HOST:PORT") from None
     except OSError:
         raise UsageError(
-            f"--ray {address}: no Ray head answers there; see `ray start --head`"
+            f"`ray={address!r}`: no Ray head answers there; see `ray start --head`"
         ) from None

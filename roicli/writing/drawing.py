@@ -5,9 +5,11 @@ import functools
 import io
 import math
 import re
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from roicli.results.types import Detections
@@ -15,8 +17,10 @@ from roicli.text import printable
 from roicli.writing.ownership import SIGNATURE
 
 _JPEG_SUFFIXES = (".jpg", ".jpeg")
+_FONT = Path(__file__).parent / "font" / "DejaVuSans-subset.ttf"
 
 Colour = tuple[int, int, int]
+Rectangle = tuple[int, int, int, int]  # left, top, right, bottom; the last two lie outside
 
 
 def class_colour(class_id: int) -> Colour:
@@ -26,36 +30,64 @@ def class_colour(class_id: int) -> Colour:
 
 
 @functools.lru_cache(16)
-def font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    return ImageFont.load_default(size)
+def font(size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(io.BytesIO(_FONT.read_bytes()), size)
 
 
-def draw_detections(photo: Image.Image, found: Detections) -> Image.Image:
-    canvas = photo.copy()
+def draw_detections(image: Image.Image, detections: Detections) -> Image.Image:
+    """A copy of the image with every box, and a label for each that has room for one."""
+    canvas = image.copy()
     pen = ImageDraw.Draw(canvas)
-    text_size = max(round(math.sqrt(canvas.width * canvas.height) / 32), 12)
-    colours = [class_colour(class_id) for class_id in found.class_ids.tolist()]
-    for box, colour in zip(found.boxes.tolist()[::-1], colours[::-1], strict=True):
-        pen.rectangle(box, outline=colour, width=max(text_size // 6, 2))
-    # Labels go over all boxes, the best one last.
-    for row in reversed(range(len(found))):
-        text = f"{printable(found.labels[row])} {found.scores[row]:.2f}"
-        draw_label(
-            canvas, text, (found.boxes[row, 0], found.boxes[row, 1]), colours[row], text_size
-        )
+    text_size = max(round(math.sqrt(canvas.width * canvas.height) / 36), 11)
+    boxes = detections.boxes.tolist()
+    colours = [class_colour(class_id) for class_id in detections.class_ids.tolist()]
+    best_first = np.argsort(-detections.scores, kind="stable").tolist()
+    for row in reversed(best_first):
+        pen.rectangle(boxes[row], outline=colours[row], width=max(text_size // 6, 2))
+    labels = Labels(canvas, text_size)
+    for row in best_first:
+        text = f"{detections.labels[row]} {detections.scores[row]:.2f}"
+        labels.draw(text, boxes[row], colours[row])
     return canvas
 
 
-def draw_label(
-    canvas: Image.Image, text: str, corner: tuple[float, float], colour: Colour, size: int
-) -> None:
-    """Above the corner where there is room, and always inside the picture."""
-    pen, margin = ImageDraw.Draw(canvas), size // 5
-    width, height = pen.textlength(text, font(size)) + 2 * margin, size + 2 * margin
-    left = max(min(corner[0], canvas.width - width), 0)
-    top = corner[1] - height if corner[1] >= height else corner[1]
-    pen.rectangle((left, top, left + width, top + height), fill=colour)
-    pen.text((left + margin, top + margin / 2), text, "black", font(size))
+class Labels:
+    """Draws labels inside a picture, each beside its box and clear of the earlier ones."""
+
+    def __init__(self, canvas: Image.Image, text_size: int) -> None:
+        self._pen, self._canvas_size = ImageDraw.Draw(canvas), canvas.size
+        self._font, self._margin = font(text_size), text_size // 5
+        self._height = text_size + 2 * self._margin
+        self._taken = np.empty((0, 4), int)
+
+    def draw(self, text: str, box: Sequence[float], colour: Colour) -> Rectangle | None:
+        """Returns where the label went, or None if it was left out for lack of room."""
+        text = unicodedata.normalize("NFC", printable(text))  # macOS writes é as e and an accent
+        size = math.ceil(self._font.getlength(text)) + 2 * self._margin, self._height
+        corners = np.minimum(_corners_beside(box, *size), np.subtract(self._canvas_size, size))
+        starts = corners.round().astype(int).clip(min=0)[:, None]  # (corners, 1, 2)
+        overlaps = ((starts < self._taken[:, 2:]) & (starts + size > self._taken[:, :2])).all(2)
+        if not len(free := starts[~overlaps.any(1), 0]):
+            return None
+        left, top = free[0].tolist()
+        right, bottom = left + size[0], top + size[1]
+        self._taken = np.vstack([self._taken, (left, top, right, bottom)])
+        self._pen.rectangle((left, top, right - 1, bottom - 1), fill=colour)
+        self._pen.text((left + self._margin, (top + bottom) / 2), text, "black", self._font, "lm")
+        return left, top, right, bottom
+
+
+def _corners_beside(box: Sequence[float], width: int, height: int) -> list[tuple[float, float]]:
+    """Top left corners for a label of this size, the most natural first."""
+    left, top, right, bottom = box
+    touching = (top - height, top, bottom, bottom - height)
+    stacked = (top + height, top + 2 * height, top - 2 * height, bottom + height)
+    return [
+        *((x, y) for y in touching for x in (left, right - width)),
+        (right, top),
+        (left - width, top),
+        *((left, y) for y in stacked),
+    ]
 
 
 def crop_detections(photo: Image.Image, found: Detections) -> Iterator[tuple[str, Image.Image]]:

@@ -7,7 +7,7 @@ from PIL import Image, ImageDraw
 
 from roicli.results.types import Array, Result
 from roicli.text import printable
-from roicli.writing.drawing import class_colour, draw_label, font
+from roicli.writing.drawing import Labels, class_colour, font
 
 _PANEL, _MARGIN, _TEXT = 560, 12, 16
 _WHITE, _BIN_COLOURS = (255, 255, 255), ((0, 230, 255), (255, 235, 0))
@@ -69,12 +69,12 @@ class Explanation:
             self.result.proposals.boxes[0] * zoom,
             self.result.regions.boxes[0, self.best_class] * zoom,
         )
-        for name, box, colour, edge in (
-            ("box", given, _WHITE, 1),
-            ("decoded", decoded, class_colour(self.best_class), 3),
-        ):
+        drawn = ("box", given, _WHITE), ("decoded", decoded, class_colour(self.best_class))
+        for _, box, colour in drawn:
             ImageDraw.Draw(panel).rectangle(box.tolist(), outline=colour, width=3)
-            draw_label(panel, name, (box[0], box[edge]), colour, _TEXT)
+        labels = Labels(panel, _TEXT)
+        for name, box, colour in drawn:
+            labels.draw(name, box.tolist(), colour)
         return panel
 
     def _on_map(self) -> Image.Image:
