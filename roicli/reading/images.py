@@ -27,7 +27,8 @@ MAX_PIXELS = 160_000_000  # under the count at which Pillow itself refuses
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1")
 _DECODING_ERRORS = (
-    OSError, ValueError, SyntaxError, EOFError, RuntimeError, LookupError, TypeError, struct.error,
+    OSError, ValueError, SyntaxError, EOFError, RuntimeError, LookupError, TypeError,
+    ArithmeticError, struct.error,
 )  # fmt: skip
 _WIDE_COLOUR = re.compile(r"(RGB[AX]?;16)([BLN])")  # Pillow's names for layouts of 16-bit colour
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
@@ -256,6 +257,8 @@ def _open(stream: IO[bytes]) -> ImageFile.ImageFile:
 
 def _orientation(image: Image.Image) -> object:
     """As in a viewer, EXIF that cannot be read turns nothing."""
+    if image.format == "JPEG" and "exif" not in image.info and "xmp" not in image.info:
+        return None
     if image.format == "PNG" and "exif" not in image.info:
         image.load()  # it may follow the pixels, whose own faults must not be passed over
     try:
