@@ -122,6 +122,15 @@ def test_yolo_labels_in_their_project_need_no_format(mark):
     assert lefts("photos", folder) == [[48], [12], [10]]
 
 
+def test_where_a_yolo_score_stands_is_known_only_beside_its_own_class_list():
+    write("classes.txt", "cat")
+    folder = directory("0 .5 .5 .2 .2 .4", "0 .6 .5 .2 .2 .4")
+    with pytest.raises(UsageError, match="class-score-yolo if the score comes second"):
+        lefts("photos", folder)
+    write("boxes/classes.txt", "cat")
+    assert lefts("photos", folder) == [[48], [60]]
+
+
 def test_a_repeated_key_on_standard_input_is_an_error():
     photo("a.jpg")
     line = b'{"image": "a.jpg", "boxes": [[1, 1, 9, 9]], "boxes": []}'

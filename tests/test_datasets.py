@@ -253,6 +253,25 @@ def test_a_voc_set_is_found_whatever_its_folders_are_called(images, labels, capl
     assert "1 image with no label file" in caplog.text
 
 
+def test_label_files_may_keep_their_images_suffix_and_lie_among_notes():
+    for name in ("a.jpg", "a.png"):
+        photo(f"d/{name}"), write(f"d/{name}.txt", f"{name[-3:]} 0.9 10 10 50 50")
+    write("d/README.txt", "Two photos")
+    dataset = load("d")
+    assert [(e.path.name, e.labels.tolist()) for e in dataset.examples] == [
+        ("a.jpg", [1]),
+        ("a.png", [2]),
+    ]
+    write("d/a.txt", "cat 0.9 10 10 50 50")
+    with pytest.raises(UsageError, match="keep one"):
+        load("d")
+
+
+def test_a_dataset_may_lie_in_a_folder_of_its_own():
+    photo("d/pets/a.jpg"), write("d/pets/a.txt", DOG), write("d/pets/classes.txt", "cat\ndog")
+    assert stems_and_labels(load("d")) == {"a": ["dog"]}
+
+
 def test_folders_that_fit_equally_well_are_not_chosen_between():
     photo("d/images/a.jpg")
     for folder, name in (("first", "dog"), ("second", "cat")):

@@ -49,6 +49,7 @@ _LAYOUTS = [
 COORDINATES = frozenset(name for layout in _LAYOUTS for name in layout.fields)
 
 BOX_FIELDS = ("box", "bbox")
+LIST_FIELDS = ("boxes", "bboxes", "proposals", "rois", "detections", "objects", "arr0")
 IMAGE_FIELDS = (
     "image", "filename", "file", "path", "imagepath", "filepath", "imagename", "img", "imageid",
     "video",

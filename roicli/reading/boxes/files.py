@@ -38,7 +38,8 @@ class Format(Protocol):
     def read(self, file: Content) -> BoxFile: ...
 
 
-# A tool's format knows its files by marks of its own, so only the last three depend on the order.
+# The first that claims a file reads it. A tool's format goes by marks that only its files have, and
+# the last three take whatever has their shape.
 FORMATS: dict[str, Format] = {
     "PASCAL VOC": voc,
     "CVAT": cvat,

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePath, PureWindowsPath
 
 from roicli.errors import InputError
-from roicli.reading.names import image_id, is_image_name
+from roicli.reading.names import image_id, is_image_name, is_video_name
 
 Parts = tuple[str, ...]
 _SAME_FILE, _SAME_RELATIVE_NAME, _SAME_ENDING = range(3)
@@ -65,7 +65,7 @@ class ImageMatcher:
         if not names:
             return None
         *folders, last = _folded(PureWindowsPath(names[0]).parts)
-        by_stem = self._by_parts.get((*folders, str(image_id(last))), [])
+        by_stem = self._by_parts.get((*folders, _stem(last)), [])
         return self._only(list(dict.fromkeys(names + by_stem)))
 
     def _only(self, names: list[str]) -> str:
@@ -85,12 +85,17 @@ class ImageMatcher:
             for length in range(len(parts), 0, -1):
                 whole, by_stem = (
                     index.get((*parts[-length:-1], last), [])
-                    for last in (parts[-1], str(image_id(parts[-1])))
+                    for last in (parts[-1], _stem(parts[-1]))
                 )
                 exact = [name for name in whole if name.endswith(file.name)]
                 if names := list(dict.fromkeys((exact or whole) + by_stem)):
                     return self._only(names), length
         return None, 0
+
+
+def _stem(name: str) -> str:
+    """A file's name without its suffix, or the number that it stands for."""
+    return str(image_id(PurePath(name).stem if is_video_name(name) else name))
 
 
 def _folded(parts: Parts) -> Parts:

@@ -16,7 +16,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from roicli.errors import InputError
-from roicli.reading.boxes.fields import plain_keys
+from roicli.reading.boxes.fields import LIST_FIELDS, plain_keys
 from roicli.reading.boxes.tables import Table, parse_table, sheet_table
 from roicli.reading.boxes.text import read_text
 from roicli.reading.boxes.yolo_project import YoloProject
@@ -60,7 +60,12 @@ class Content:
 
     @cached_property
     def objects(self) -> list[dict[Any, Any]]:
-        """The data, if it is one mapping or a list of nothing else."""
+        """The data, if it is one mapping or a list of them, and so may be a tool's export.
+
+        A record with a plain list of boxes is not, whatever other fields it has.
+        """
+        if self.first is None or not self.first.keys().isdisjoint(LIST_FIELDS):
+            return []
         entries = self.data if isinstance(self.data, list | tuple) else [self.data]
         return list(entries) if all(isinstance(entry, dict) for entry in entries) else []
 

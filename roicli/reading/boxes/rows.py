@@ -95,7 +95,7 @@ class BoxRows:
         for name, column in columns.items():
             if column is None:
                 continue
-            values = plain_value(column.ravel() if hasattr(column, "ravel") else column)
+            values = plain_value(column.reshape(-1) if hasattr(column, "reshape") else column)
             if not isinstance(values, list | tuple) or len(values) != len(extras):
                 raise InputError(
                     f"{self.origin}: there are {len(extras)} boxes, but not as many {name}s"
@@ -231,7 +231,7 @@ def _joined(name: str, group: list[BoxRows]) -> BoxRows:
     frames = [frame for rows in group for frame in (rows.frames or {}).items()]
     if all(rows.frames for rows in group) and len(dict(frames)) == len(frames):
         return by_frame(group[0].origin, dict(frames))
-    return BoxRows(group[0].origin, problem=f"{name} is listed twice")
+    return BoxRows(group[0].origin, problem=f"{name or 'a frame'} is listed twice")
 
 
 def row_name(row: int, lines: list[int] | None) -> str:

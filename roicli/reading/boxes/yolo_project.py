@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,15 @@ _NULLS = ("", "~", "null", "Null", "NULL", "None")
 
 @dataclass(frozen=True)
 class YoloProject:
-    """In a pose dataset, `keypoint_numbers` follow each box. `config` is the data.yaml's."""
+    """In a pose dataset, `keypoint_numbers` follow each box. `config` is the data.yaml's.
+
+    `scores_last` holds for a directory with its own list of classes, as roicli writes one. In any
+    other, six numbers could have their score second.
+    """
 
     keypoint_numbers: int = 0
     config: dict[str, Any] = field(default_factory=dict)
+    scores_last: bool = False
 
 
 class _Loader(yaml.BaseLoader):
@@ -51,11 +56,12 @@ def project_around(folder: Path) -> YoloProject | None:
     """That of `folder` or the two above it, which reaches from labels/val and val/labels."""
     folder = folder.resolve()
     places = [folder, *folder.parents[:2]]
+    scores_last = (folder / CLASS_LIST).is_file()
     for path in (place / name for place in places for name in CONFIG_NAMES):
         try:
             if "names" in (project := read_config(path)).config:
-                return project
+                return replace(project, scores_last=scores_last)
         except (OSError, InputError):  # not there, or another program's
             continue
     has_list = any((place / name).is_file() for place in places for name in CLASS_LIST_NAMES)
-    return YoloProject() if has_list else None
+    return YoloProject(scores_last=scores_last) if has_list else None

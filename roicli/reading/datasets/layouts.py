@@ -26,9 +26,9 @@ def list_split(data: Path, request: Request) -> Listing:
         return paired.with_split_lists(data, lists, request)
     if config := child(data, *CONFIG_NAMES):
         return yolo.with_config(config, request)
-    # Text files beside images may be anything, such as captions, so they are tried last.
+    # Other files named like images may be anything, such as captions, so they are tried last.
     pair = paired.find_pair(data)
-    if pair and pair.is_usual and pair.suffix != ".txt":
+    if pair and pair.is_usual and pair.suffix in (".xml", ".json"):
         return paired.list_pair(pair, request)
     if classes := yolo.class_list(data):
         return yolo.with_class_list(data, classes, request)
@@ -42,7 +42,8 @@ def list_split(data: Path, request: Request) -> Listing:
     if splits := [path.name for path in folders if split_word(path.name)]:
         chosen = request.choose(data, splits)
         return merged([list_split(data / name, whole) for name in chosen], data)
-    if pair:
+    # A lone folder that holds both may have a data.yaml or splits of its own.
+    if pair and not (folders == [pair.folder] == [pair.image_folder]):
         return paired.list_pair(pair, request)
     if len(folders) == 1 or (folders and all(map(collected.mot_labels, folders))):
         return merged([list_split(folder, request) for folder in folders], data)

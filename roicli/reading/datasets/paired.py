@@ -8,6 +8,7 @@ from typing import NamedTuple
 from roicli.errors import InputError, UsageError
 from roicli.reading.boxes.files import read_box_file
 from roicli.reading.boxes.opening import BOX_SUFFIXES
+from roicli.reading.boxes.rows import BoxRows
 from roicli.reading.datasets.listing import (
     EVERY_IMAGE,
     Listing,
@@ -19,7 +20,7 @@ from roicli.reading.datasets.listing import (
     split_word,
     subfolders,
 )
-from roicli.reading.names import CLASS_LIST, is_image_name, is_marked, plain_path
+from roicli.reading.names import is_image_name, is_marked, plain_path
 from roicli.reading.proposals import own_rows
 
 _LABEL_FOLDERS = ("annotations", "labels", "label_2")
@@ -27,6 +28,7 @@ _IMAGE_FOLDERS = ("jpegimages", "images", "image_2")
 _SMALL = 1 << 20  # bytes: a file that costs nothing to read twice
 
 Files = dict[str, Path]  # by the path from their folder, without the suffix
+LabelFiles = dict[str, list[Path]]  # likewise; `a` has both a.jpg.xml and a.png.xml
 
 
 class Pair(NamedTuple):
@@ -34,7 +36,7 @@ class Pair(NamedTuple):
 
     folder: Path
     suffix: str
-    labels: Files
+    labels: LabelFiles
     image_folder: Path
     images: Files
     is_usual: bool  # the labels are beside the images, or in a folder with a usual name
@@ -53,26 +55,17 @@ def split_lists(root: Path) -> Files:
 
 def find_pair(root: Path) -> Pair | None:
     """Looks in `root` and its folders, whatever they are called, for files named like images."""
-    images: dict[Path, Files] = defaultdict(dict)
-    labels: dict[tuple[Path, str], Files] = defaultdict(dict)
-    for folder in (root, *(own for own in subfolders(root) if not split_word(own.name))):
-        for name in _names(folder, at_any_depth=folder != root):
-            stem, suffix = os.path.splitext(name)
-            if is_image_name(name):
-                images[folder].setdefault(stem, folder / name)
-            elif suffix.lower() in BOX_SUFFIXES and not stem.endswith(".proposals"):
-                stem = os.path.splitext(stem)[0] if is_image_name(stem) else stem  # a.jpg.xml
-                labels[folder, suffix.lower()].setdefault(stem, folder / name)
+    images, labels = _contents(root)
+    usual_images = child(root, *_IMAGE_FOLDERS)
     pairs = []
     for (folder, suffix), files in labels.items():
-        matching = [own for own in images if not files.keys().isdisjoint(images[own])]
         is_usual = folder == root or folder.name.lower() in _LABEL_FOLDERS
-        if matching or (is_usual and _describes_one_image(files)):
-            usual = [own for own in matching if own.name.lower() in _IMAGE_FOLDERS]
-            choices = usual or [own for own in matching if own == folder] or matching
-            fallback = child(root, *_IMAGE_FOLDERS) or root
-            for own in choices or [fallback]:
-                pairs.append(Pair(folder, suffix, files, own, images.get(own, {}), is_usual))
+        matching = [own for own in images if not files.keys().isdisjoint(images[own])]
+        if not matching and is_usual and _states_size(next(iter(files.values()))[0]):
+            matching = [usual_images or root]  # the images are missing, and may not be needed
+        preferred = [own for own in (usual_images, folder) if own and own in matching]
+        for own in preferred[:1] or matching:
+            pairs.append(Pair(folder, suffix, files, own, images.get(own, {}), is_usual))
     pairs.sort(key=_rank, reverse=True)
     if len(pairs) > 1 and _rank(pairs[0]) == _rank(pairs[1]):
         return pairs[0]._replace(rival=str(pairs[1]))
@@ -102,7 +95,11 @@ def with_split_lists(root: Path, lists: Files, request: Request) -> Listing:
 
 def list_pair(pair: Pair, request: Request) -> Listing:
     """The splits, if any, are folders within the two folders."""
-    labelled = [stem for stem in pair.labels if pair.labels[stem].name != CLASS_LIST]
+    labelled = [
+        stem
+        for stem, (path, *_) in pair.labels.items()
+        if stem in pair.images or pair.suffix == ".xml" or _own_rows(path, request.box_format)
+    ]
     stems, images = labelled, list(pair.images)
     splits = {top for stem in labelled if split_word(top := stem.split("/")[0]) and top != stem}
     if splits or not request.takes_all:
@@ -119,20 +116,39 @@ def _listing(pair: Pair, stems: list[str], request: Request, lists: tuple[Path, 
             f"the dataset could be {pair}, or {pair.rival}; call the right folders "
             "labels and images"
         )
-    rows = []
-    for stem in stems:
+    rows: dict[Path, BoxRows] = {}
+    for stem, path in ((stem, path) for stem in stems for path in pair.labels[stem]):
         image = pair.images.get(stem) or find_image([pair.image_folder, pair.folder], stem)
-        path = pair.labels[stem]
+        if is_image_name(path.stem):
+            image = image.with_name(path.stem)
         file = read_box_file(path, request.box_format, "labels")
-        rows.append((image, own_rows(file, path, image, PurePath(image.name))))
+        if image in rows:
+            raise UsageError(f"both {rows[image].origin} and {path} label {image}; keep one")
+        rows[image] = own_rows(file, path, image, PurePath(image.name))
     numbers = [
         label
-        for _, own in rows
+        for own in rows.values()
         for extra in own.extras or ()
         if own.box_format == "yolo" and isinstance(label := extra.get("label"), int)
     ]
     # YOLO's classes count from 0, also where nothing names them.
-    return Listing(rows, tuple(map(str, range(max(numbers, default=-1) + 1))), files=lists)
+    classes = tuple(map(str, range(max(numbers, default=-1) + 1)))
+    return Listing(list(rows.items()), classes, files=lists)
+
+
+def _contents(root: Path) -> tuple[dict[Path, Files], dict[tuple[Path, str], LabelFiles]]:
+    """Each folder's images, and its box files of each suffix. Splits are left for later."""
+    images: dict[Path, Files] = defaultdict(dict)
+    labels: dict[tuple[Path, str], LabelFiles] = defaultdict(dict)
+    for folder in (root, *(own for own in subfolders(root) if not split_word(own.name))):
+        for name in _names(folder, at_any_depth=folder != root):
+            stem, suffix = os.path.splitext(name)
+            if is_image_name(name):
+                images[folder].setdefault(stem, folder / name)
+            elif suffix.lower() in BOX_SUFFIXES and not stem.endswith(".proposals"):
+                stem = os.path.splitext(stem)[0] if is_image_name(stem) else stem
+                labels[folder, suffix.lower()].setdefault(stem, []).append(folder / name)
+    return images, labels
 
 
 def _names(folder: Path, at_any_depth: bool) -> list[str]:
@@ -145,18 +161,23 @@ def _names(folder: Path, at_any_depth: bool) -> list[str]:
     return sorted(name for name in found if not is_marked(name))
 
 
-def _describes_one_image(files: Files) -> bool:
-    """For labels whose images are missing, which stating their sizes may make up for."""
-    path = next(iter(files.values()))
+def _own_rows(path: Path, box_format: str | None = None) -> BoxRows | None:
+    """None for a file that is not one image's labels, such as a README."""
     try:
-        is_small = path.suffix.lower() in (".xml", ".json") and path.stat().st_size < _SMALL
-        rows = read_box_file(path).single if is_small else None
-    except (InputError, OSError):
-        return False
-    return bool(rows and not rows.frames and (rows.stated_size or rows.box_format == "voc"))
+        rows = read_box_file(path, box_format, "labels").single
+    except InputError:
+        return None
+    return None if rows is None or rows.frames else rows
+
+
+def _states_size(path: Path) -> bool:
+    may_state = path.suffix.lower() in (".xml", ".json") and path.is_file()
+    rows = _own_rows(path) if may_state and path.stat().st_size < _SMALL else None
+    return bool(rows and (rows.stated_size or rows.box_format == "voc"))
 
 
 def _rank(pair: Pair) -> tuple[bool, ...]:
-    """Usual places come first, and then XML and JSON."""
-    suffix, is_named = pair.suffix, pair.folder.name.lower() in _LABEL_FOLDERS
-    return pair.is_usual, bool(pair.images), suffix == ".xml", suffix == ".json", is_named
+    """Usual places come first, then XML and JSON, then the more usual of the folders' names."""
+    suffixes = (pair.suffix == suffix for suffix in (".xml", ".json"))
+    names = (pair.folder.name.lower() == name for name in _LABEL_FOLDERS)
+    return pair.is_usual, bool(pair.images), *suffixes, *names

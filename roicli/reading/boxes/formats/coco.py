@@ -39,10 +39,14 @@ def read(file: Content) -> BoxFile:
         by_id[entry["image_id"]].append(entry)
 
     def item(entry: Json) -> Item:
-        return {"categoryname": categories.get(entry.get("category_id")), **_item(entry)}
+        name = categories.get(entry.get("category_id"))
+        return _item(entry) if name is None else {**_item(entry), "label": name}
 
+    box_format = file.box_format if file.box_format == "xywh-norm" else None
     by_image = {
-        name: shape_rows(by_id.pop(image["id"], []), item, origin, "xywh").sized(stated_size(image))
+        name: shape_rows(by_id.pop(image["id"], []), item, origin, box_format).sized(
+            stated_size(image)
+        )
         for name, image in zip(names, images, strict=True)
     }
     for stray in by_id:

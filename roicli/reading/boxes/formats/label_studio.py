@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from roicli.errors import InputError
-from roicli.reading.boxes.fields import Item, stated_size
+from roicli.reading.boxes.fields import Item, has_box, stated_size
 from roicli.reading.boxes.formats.named import shape_rows
 from roicli.reading.boxes.opening import Content, Use
 from roicli.reading.boxes.rows import BoxFile, BoxRows, by_name
@@ -19,14 +19,18 @@ Json = dict[str, Any]
 
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 _GEOMETRY = ("x", "points", "rle", "sequence", "vertices", "imageDataURL")
+_MIN_MARKS = {"annotation_id", "annotator", "lead_time"}
 _SIZE = ("original_width", "original_height")
 
 
 def claims(file: Content) -> bool:
+    first = file.first or {}
+    if has_box(first):  # a list of regions, unless the user says what its numbers are
+        is_region = bool(file.objects) and _is_region(file.objects[0])
+        return is_region and ("rectanglelabels" in first or not file.box_format)
     return any(
-        _is_task(entry) or _is_region(entry) or "annotation_id" in entry or _flat_regions(entry)
+        _is_task(entry) or _is_region(entry) or _flat_regions(entry) or entry.keys() >= _MIN_MARKS
         for entry in file.objects[:100]
-        if "bbox" not in entry and "boxes" not in entry
     )
 
 
@@ -58,8 +62,8 @@ def _is_region(entry: Any) -> bool:
         return False
     if isinstance(entry.get("value"), dict):
         return "from_name" in entry or _SIZE[0] in entry
-    x, y = entry.get("x"), entry.get("y")
-    in_percent = all(isinstance(number, int | float) and number <= 100 for number in (x, y))
+    numbers = [entry.get("x"), entry.get("y"), entry.get("width", 0), entry.get("height", 0)]
+    in_percent = all(isinstance(number, int | float) and number <= 101 for number in numbers)
     return (
         "rectanglelabels" in entry
         or "framesCount" in entry
@@ -92,13 +96,10 @@ def _names(places: list[str]) -> tuple[list[str], dict[str, str]]:
     """
     stored = {place: PureWindowsPath(place).name for place in places}
     own = {place: _UPLOAD_PREFIX.sub("", name) for place, name in stored.items()}
-    own_counts, stored_counts = Counter(own.values()), Counter(stored.values())
-    names = {
-        place: own[place]
-        if own_counts[own[place]] == 1
-        else (stored[place] if stored_counts[stored[place]] == 1 else place)
-        for place in stored
-    }
+    names = {place: place for place in places}
+    for shorter in (stored, own):
+        counts = Counter(shorter.values())
+        names |= {place: name for place, name in shorter.items() if counts[name] == 1}
     aliases = {stored[p]: name for p, name in names.items() if name == own[p] != stored[p]}
     return [names[place] for place in places], aliases
 

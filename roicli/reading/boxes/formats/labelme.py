@@ -13,18 +13,19 @@ Shape = dict[str, Any]
 
 
 def claims(file: Content) -> bool:
-    return isinstance(file.data, dict) and isinstance(file.data.get("shapes"), list)
+    return len(file.objects) == 1 and isinstance(file.objects[0].get("shapes"), list)
 
 
 def read(file: Content) -> BoxFile:
+    (document,) = file.objects
     # Polygons with one label and one group are the pieces of an object that is partly hidden.
     objects: dict[object, list[Shape]] = {}
-    for row, shape in enumerate(file.data["shapes"]):
+    for row, shape in enumerate(document["shapes"]):
         is_piece = _kind(shape) == "polygon" and shape.get("group_id") is not None
         key = (shape.get("label"), shape["group_id"]) if is_piece else row
         objects.setdefault(key, []).append(shape)
     rows = shape_rows(objects.values(), _item, file.origin)
-    return BoxFile(rows.sized(stated_size(plain_keys(file.data))))
+    return BoxFile(rows.sized(stated_size(plain_keys(document))))
 
 
 def _kind(shape: Shape) -> str:

@@ -81,12 +81,15 @@ def table_items(table: Table, origin: str) -> tuple[list[dict[str, Any]], list[i
             raise InputError(f"{origin}: two columns are called {name}")
     label = functools.cache(as_label)
     is_numeric = [name in layout.fields or name in _NUMERIC for name in names]
+    starts_with_images = any(is_image_name(cells[0]) for _, cells in table.rows[:1])
     items, lines = [], []
     for line, cells in table.rows:
         if len(cells) > len(names):
             raise InputError(
                 f"{origin}: line {line} has {len(cells)} fields, but the header has {len(names)}"
             )
+        if len(cells) == 1 and starts_with_images and not is_image_name(cells[0]):
+            raise InputError(f"{origin}: line {line} is neither a box nor an image: {cells[0]:.60}")
         item: dict[str, Any] = dict.fromkeys(layout.fields)
         for name, numeric, cell in zip(names, is_numeric, cells, strict=False):
             if cell:
@@ -156,7 +159,7 @@ def shape_rows(
     shapes: Iterable[Shape],
     as_item: Callable[[Shape], Item],
     origin: str,
-    box_format: str = "xyxy",
+    box_format: str | None = "xyxy",
     lines: Lines = None,
 ) -> BoxRows:
     """A row for each of a tool's shapes. One that `as_item` cannot read is refused by its row."""

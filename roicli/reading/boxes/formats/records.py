@@ -6,8 +6,11 @@ import numpy as np
 
 from roicli.errors import InputError
 from roicli.reading.boxes.fields import (
+    EXTRA_FIELDS,
+    FLAGS,
     FRAME_FIELDS,
     IMAGE_FIELDS,
+    LIST_FIELDS,
     ROTATION_FIELDS,
     Item,
     first_present,
@@ -27,17 +30,12 @@ from roicli.reading.boxes.formats.named import (
 from roicli.reading.boxes.opening import Content
 from roicli.reading.boxes.rows import CONVENTIONS, BoxFile, BoxRows, by_frame, by_name
 
-_LIST_FIELDS = ("boxes", "bboxes", "proposals", "rois", "detections", "objects", "arr0")
-_TOOLS_LISTS = ("annotations", "predictions", "shapes")
+_OTHER_LISTS = ("annotations", "predictions", "shapes")
 _FORMAT_FIELDS = ("boxformat", "bboxformat", "format")
-COLUMNS = {
-    "id": ("ids",),
-    "label": ("labels", "classes"),
-    "score": ("scores", "objectnesslogits"),
-    "difficult": ("difficult",),
-    "crowd": ("iscrowd",),
-    "ignore": ("ignore",),
+_FORMAT_NAMES = {name: name for name in CONVENTIONS if "x" in name or name == "yolo"} | {
+    "coco": "xywh"
 }
+COLUMNS = {"id": ("ids",), "label": ("labels", "classes"), "score": ("scores", "objectnesslogits")}
 
 
 def claims(file: Content) -> bool:
@@ -65,15 +63,19 @@ def record_rows(record: Item, origin: str, box_format: str | None) -> BoxRows | 
         return failed
     if "detections" in record and isinstance(record.get("proposals"), str):  # roicli's own record
         record = {**record, "proposals": None}
-    stated_format = str(first_present(record, _FORMAT_FIELDS)).lower()
-    box_format = box_format or (stated_format if stated_format in CONVENTIONS else None)
-    boxes = first_present(record, _LIST_FIELDS)
+    box_format = box_format or _FORMAT_NAMES.get(str(first_present(record, _FORMAT_FIELDS)).lower())
+    boxes = first_present(record, LIST_FIELDS)
     if boxes is None and has_box(record):
         return named_rows(as_items(record), origin, box_format)
     if boxes is None:
-        unread = next((name for name in _TOOLS_LISTS if isinstance(record.get(name), list)), None)
-        problem = f'an entry has "{unread}" in a form that is not known here; expected "boxes"'
-        return BoxRows(origin, problem=problem) if unread else None
+        boxes = first_present(record, _OTHER_LISTS)
+        if not isinstance(boxes, list):
+            return None
+        if not box_format and any(isinstance(box, dict) and "x" in box for box in boxes):
+            problem = (
+                "its x and y may be a corner or the centre; pass `box_format='xywh'` or cxcywh"
+            )
+            return BoxRows(origin, problem=problem)
     angles = plain_value(first_present(record, [f"{name}s" for name in ROTATION_FIELDS]))
     if isinstance(angles, list) and any(angles):
         return BoxRows(origin, problem="its boxes are rotated; give the upright boxes around them")
@@ -81,6 +83,8 @@ def record_rows(record: Item, origin: str, box_format: str | None) -> BoxRows | 
         rows = named_rows(plain_objects(boxes, origin), origin, box_format)
     else:
         columns = {name: first_present(record, fields) for name, fields in COLUMNS.items()}
+        flags = {flag: plain_value(first_present(record, EXTRA_FIELDS[flag])) for flag in FLAGS}
+        columns |= {flag: own for flag, own in flags.items() if isinstance(own, list)}
         rows = bare_rows(boxes, origin, box_format, **columns)
     return rows.sized(stated_size(record))
 
@@ -95,6 +99,7 @@ def any_rows(value: Any, origin: str, box_format: str | None) -> BoxRows:
 
 def _listed(records: list[dict[str, Any]], origin: str, box_format: str | None) -> BoxFile:
     """Records name their images, or only number the frames of one video."""
+    unnamed = ""
     entries = []
     for row, record in enumerate(records):
         image = first_present(record, IMAGE_FIELDS)
@@ -103,11 +108,11 @@ def _listed(records: list[dict[str, Any]], origin: str, box_format: str | None) 
             raise InputError(
                 f'{origin}: entry {row} has neither a "box" nor an "image" with "boxes"'
             )
-        entries.append(("a frame" if image is None else str(image), rows))
+        entries.append((unnamed if image is None else str(image), rows))
     by_image = by_name(entries)
-    return (
-        BoxFile(by_image["a frame"]) if list(by_image) == ["a frame"] else BoxFile(None, by_image)
-    )
+    if unnamed in by_image and len(by_image) > 1:
+        raise InputError(f"{origin}: some of its entries name their image and some do not")
+    return BoxFile(by_image[unnamed]) if unnamed in by_image else BoxFile(by_image=by_image)
 
 
 def _in_its_frame(rows: BoxRows, record: Item) -> BoxRows:

@@ -4,10 +4,12 @@ All are shares of the image's size. Nothing in the file says so: the user does, 
 list of classes nearby.
 """
 
+import numpy as np
+
 from roicli.errors import InputError
 from roicli.reading.boxes.formats.bare import bare_rows
 from roicli.reading.boxes.opening import Content
-from roicli.reading.boxes.rows import BoxFile
+from roicli.reading.boxes.rows import BoxFile, are_shares
 from roicli.reading.boxes.shapes import around
 from roicli.reading.boxes.tables import Row
 
@@ -19,7 +21,7 @@ def claims(file: Content) -> bool:
         return False
     if file.box_format or not file.project or table.unknown_header:
         return file.box_format == "yolo"
-    return all(-0.05 <= share <= 1.05 for share in first[1:5])
+    return are_shares(np.array(first[1:5])) and (len(first) != 6 or file.project.scores_last)
 
 
 def read(file: Content) -> BoxFile:
