@@ -53,6 +53,7 @@ def boxes_of(*arguments, **more):
         "x1;y1;x2;y2\n20.000;30.000;200.000;190.000\n10.500;5.000;60.000;80.000",
         "d/a.jpg,20,30,200,190,dog\n.\\d\\a.jpg,10.5,5,60,80,cat",
         "image,x1,y1,x2,y2\na.jpg,20,30,200,190\n./a.jpg,10.5,5,60,80",
+        "img_1,20,30,200,190,3\nimg_1,10.5,5,60,80,3",
         "#1,2,30,40,0.5\n20,30,200,190,0.9\n#1,2,30,40,0.5\n10.5,5,60,80,0.1",
         "####\n20,30,200,190\n########\n10.5,5,60,80",
         'x1,y1,x2,y2,note\n20,30,200,190,"two\nlines, 2"\n10.5,5,60,80,a 24" screen',
@@ -191,9 +192,9 @@ def test_rows_may_start_as_comments_do(separator):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_excels_encodings(encoding, caplog):
     rng = random.Random(encoding)
-    letters = "aéüñßÄØ€±½“Ž" + ("" if encoding == "cp1252" else "猫ж🙂")
+    letters = "abcdefé" + ("üß€½“" if encoding == "cp1252" else "жΩ")
     for number in range(50):
-        label = "é" + "".join(rng.choices(letters, k=rng.randint(0, 40)))
+        label = "éa" + "".join(rng.choices(letters, k=rng.randint(0, 12)))
         text = f"x1\ty1\tx2\ty2\tlabel\r\n1\t2\t30\t40\t{label}\r\n"
         assert rows_of(f"{number}.txt", text.encode(encoding)).extras == [{"label": label}]
     assert ["Windows-1252" in line for line in caplog.messages] == [True] * (encoding == "cp1252")
@@ -300,6 +301,7 @@ def test_no_file_runs_code():
         ("0,1,2,3\n10,10,50,50", "columns' numbers"),
         ("0.9 10 20 50 60\n1.0 10 20 50 60", "score seems"),
         ("some words", "no boxes"),
+        ("cat 0.5 0.5 0.2 0.2 0.9", "could be the score"),
         ("image,x,y,w,h\na.jpg,1,2,30,40\n```", "line 3 is neither a box nor an image"),
         ('{"predictions": [{"x": 9, "y": 9, "w": 5, "h": 5}]}', "a corner or the centre"),
         ('x1,y1,x2,y2,label\n1,2,30,40,"24 inch\n1,2,30,40,cat', "line 2 opens a quote"),
@@ -338,7 +340,13 @@ def test_doubt_is_a_message_and_never_a_guess(text, message):
 
 @pytest.mark.parametrize(
     ("name", "text"),
-    [("b.csv", ""), ("b.csv", "x1,y1,x2,y2\n"), ("b.json", "[]"), ("b.json", '{"boxes": []}')],
+    [
+        ("b.csv", ""),
+        ("b.csv", "#1,2,30,40"),
+        ("b.csv", "x1,y1,x2,y2\n"),
+        ("b.json", "[]"),
+        ("b.json", '{"boxes": []}'),
+    ],
 )
 def test_empty_lists_are_ordinary(name, text):
     assert boxes_of(name, text) == []

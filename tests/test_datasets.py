@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pytest
 from tiny import photo, shapes_dataset, voc_xml, write
 
@@ -265,6 +266,18 @@ def test_label_files_may_keep_their_images_suffix_and_lie_among_notes():
     write("d/a.txt", "cat 0.9 10 10 50 50")
     with pytest.raises(UsageError, match="keep one"):
         load("d")
+
+
+def test_other_files_beside_a_dataset_are_not_its_labels():
+    photo("d/pics/box1.jpg"), photo("d/pics/box2.jpg")
+    for stem in ("box1", "box2"):
+        write(f"d/annots/{stem}.xml", voc_xml([("dog", 1, 1, 50, 50)]))
+    write("d/notes.json", '{"year": 2024}'), write("d/list.txt", "box1.jpg\nbox2.jpg")
+    book = openpyxl.Workbook()
+    book.active.append(["Who labelled what"])
+    book.save("d/people.xlsx")
+    for split in (None, "list.txt"):
+        assert stems_and_labels(load("d", split)) == {"box1": ["dog"], "box2": ["dog"]}
 
 
 def test_a_dataset_may_lie_in_a_folder_of_its_own():

@@ -2,6 +2,7 @@
 
 `opening` turns a file into plain data, `files` finds its format in the table of `formats/`, and
 that gives `rows`: each image's numbers, which become pixels once the image's size is known.
+A format gets there through `items` if its fields have names, and else through `matrices`.
 """
 
 from roicli.reading.boxes.fields import plain_keys

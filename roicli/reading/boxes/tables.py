@@ -15,6 +15,7 @@ from roicli.reading.boxes.fields import COORDINATES, find_layout, plain_name
 from roicli.reading.boxes.text import as_number, count_numbers
 from roicli.reading.names import is_image_name
 
+NO_BOXES = "no boxes found; expected lines such as 10,20,110,220"
 _SEPARATORS = ("\t", ";", ",", "|", " ")
 # Each mark, how thousands look with it, and the separators beside which it may mean either.
 _THOUSANDS = (
@@ -142,7 +143,7 @@ def _table(rows: list[Row], separator: str, origin: str) -> Table:
             header = header[separator == " " and row.cells[0] == "#" :]  # numpy.savetxt's
             body = _uncommented(rows[index + 1 :], separator, header[0] in COORDINATES)
             return Table(body, header)
-        if _is_comment(row.cells, separator, starts_with_number):
+        if _is_comment(row.cells, separator, starts_with_number or len(row.cells) <= 4):
             continue
         if count_numbers(row.cells) >= 4:
             above = rows[index - 1] if index else None
@@ -152,8 +153,8 @@ def _table(rows: list[Row], separator: str, origin: str) -> Table:
             return Table(body, unknown_header=above if is_header else None)
         if _is_spoilt_box(row.cells):
             raise InputError(f"{origin}: line {row.line} is not a box of four numbers: {row}")
-    if _uncommented(rows, separator, starts_with_number):
-        raise InputError(f"{origin}: no boxes found; expected lines such as 10,20,110,220")
+    if _uncommented(rows, separator, starts_with_number=True):
+        raise InputError(f"{origin}: {NO_BOXES}")
     return Table([])
 
 

@@ -17,10 +17,11 @@ _folders_in_1252: set[Path] = set()  # a folder of a thousand such files is wort
 
 
 def read_text(path: Path) -> str:
-    # With no threshold, because rows of numbers and names do not look like a language.
-    found = from_bytes(
+    # The first that fits, not the likeliest: rows of numbers and names do not look like a language.
+    fitting = from_bytes(
         path.read_bytes(), cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
-    ).best()
+    )
+    found = min(fitting, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
     if found is None or "\0" in str(found):
         raise InputError(f"{path}: not UTF-8, UTF-16 or Windows-1252 text; save it as UTF-8")
     if found.encoding == "cp1252" and path.absolute().parent not in _folders_in_1252:
@@ -50,6 +51,11 @@ def as_label(cell: str) -> int | str:
     """A whole number where nothing is lost by it, so 007 stays text."""
     whole = _WHOLE.fullmatch(cell)
     return int(whole[1]) if whole else as_text(cell)
+
+
+def may_be_stem(word: str) -> bool:
+    """Images' names have digits or folders in them, as labels seldom do."""
+    return bool(re.search(r"[\d/\\]", word))
 
 
 def count_numbers(cells: list[str]) -> int:

@@ -7,10 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from roicli.choices import BACKGROUND
-from roicli.errors import UsageError
+from roicli.errors import InputError, UsageError
 from roicli.reading.boxes.files import read_box_file
 from roicli.reading.boxes.rows import BoxFile, BoxRows
+from roicli.reading.boxes.tables import NO_BOXES
 from roicli.reading.datasets.listing import (
+    SMALL_FILE,
     Listing,
     Request,
     child,
@@ -20,10 +22,11 @@ from roicli.reading.datasets.listing import (
 )
 from roicli.reading.names import frame_in_name, is_image_name, plain_path
 
-_NAMES_IMAGES = re.compile(
-    rb"(?i)\.(jpe?g|png|bmp|tiff?|webp)\"?[,;\t]|ImageID.*XMin"
-    rb"|x_?(1|min)\b.*\n.*\.(jpe?g|png|bmp|tiff?|webp)\b"
+_IMAGE = rb"\.(jpe?g|png|bmp|tiff?|webp)"
+_TABLE_OF_IMAGES = re.compile(
+    rb'(?i)%s"?[,;\t]|ImageID.*XMin|x_?(1|min)"?[,;\t].*\n.*%s' % (_IMAGE, _IMAGE)
 )
+_MENTIONS_IMAGES = re.compile(rb'(?i)%s|"images?(_id)?"|"frame|<annotation' % _IMAGE)
 _MOT_ROW = re.compile(rb"\s*\d+ *, *-?\d+( *, *-?[\d.]+){5,8}\s*$", re.MULTILINE)
 _NOT_BOXES = (".", "~$", "captions_", "person_keypoints_")  # ~$ is Excel's lock file
 
@@ -37,15 +40,15 @@ def label_files(root: Path) -> dict[str, Path]:
         files = [path for path in files if path.is_file() and not path.name.startswith(_NOT_BOXES)]
         for suffixes in ((".json",), (".xml",), (".csv", ".tsv", ".txt"), (".xlsx",), (".jsonl",)):
             found = [path for path in files if path.suffix.lower() in suffixes]
-            if found := [path for path in found if is_label_file(path)]:
+            if found := [path for path in found if is_label_file(path) and not _is_notes(path)]:
                 return {path.stem: path for path in found}
     return {}
 
 
 def is_label_file(path: Path) -> bool:
-    """As against a list of images, or notes."""
+    """As against a list of images."""
     is_text = path.suffix.lower() not in (".json", ".jsonl", ".yaml", ".yml", ".xml", ".xlsx")
-    return not is_text or bool(_NAMES_IMAGES.search(_start(path)))
+    return not is_text or bool(_TABLE_OF_IMAGES.search(_start(path)))
 
 
 def mot_labels(root: Path) -> Path | None:
@@ -81,6 +84,19 @@ def list_file(path: Path, request: Request) -> Listing:
         tuple(categories),
         {images[name]: number for name, number in file.image_ids.items()},
     )
+
+
+def _is_notes(path: Path) -> bool:
+    """A small file about something else. One that is only damaged must still give its error."""
+    suffix = path.suffix.lower()
+    if suffix in (".csv", ".tsv", ".txt") or path.stat().st_size > SMALL_FILE:
+        return False
+    if suffix != ".xlsx":
+        return not _MENTIONS_IMAGES.search(path.read_bytes().replace(b"\0", b""))
+    try:
+        return not read_box_file(path).by_image
+    except InputError as error:
+        return NO_BOXES in str(error)
 
 
 def _is_mot(path: Path) -> bool:

@@ -15,6 +15,7 @@ from roicli.reporting import warn
 from roicli.text import counted
 
 EVERY_IMAGE = "all"  # as a split's name
+SMALL_FILE = 1 << 20  # bytes: one that costs nothing to read twice
 _SPLIT_WORD = re.compile(r"(trainval|train|val|test)(ing|idation|id)?")
 
 

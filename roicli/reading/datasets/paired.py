@@ -11,6 +11,7 @@ from roicli.reading.boxes.opening import BOX_SUFFIXES
 from roicli.reading.boxes.rows import BoxRows
 from roicli.reading.datasets.listing import (
     EVERY_IMAGE,
+    SMALL_FILE,
     Listing,
     Request,
     child,
@@ -25,7 +26,6 @@ from roicli.reading.proposals import own_rows
 
 _LABEL_FOLDERS = ("annotations", "labels", "label_2")
 _IMAGE_FOLDERS = ("jpegimages", "images", "image_2")
-_SMALL = 1 << 20  # bytes: a file that costs nothing to read twice
 
 Files = dict[str, Path]  # by the path from their folder, without the suffix
 LabelFiles = dict[str, list[Path]]  # likewise; `a` has both a.jpg.xml and a.png.xml
@@ -117,7 +117,8 @@ def _listing(pair: Pair, stems: list[str], request: Request, lists: tuple[Path, 
             "labels and images"
         )
     rows: dict[Path, BoxRows] = {}
-    for stem, path in ((stem, path) for stem in stems for path in pair.labels[stem]):
+    files = {path: stem for stem in stems for path in pair.labels[stem]}
+    for path, stem in files.items():
         image = pair.images.get(stem) or find_image([pair.image_folder, pair.folder], stem)
         if is_image_name(path.stem):
             image = image.with_name(path.stem)
@@ -172,7 +173,7 @@ def _own_rows(path: Path, box_format: str | None = None) -> BoxRows | None:
 
 def _states_size(path: Path) -> bool:
     may_state = path.suffix.lower() in (".xml", ".json") and path.is_file()
-    rows = _own_rows(path) if may_state and path.stat().st_size < _SMALL else None
+    rows = _own_rows(path) if may_state and path.stat().st_size < SMALL_FILE else None
     return bool(rows and (rows.stated_size or rows.box_format == "voc"))
 
 

@@ -1,4 +1,4 @@
 """One module for each format, with `claims` and `read`. `boxes/files.py` lists them.
 
-Most of them put each shape as an object with a `box`, and leave the rest to `named.shape_rows`.
+Most of them put each shape as an object with a `box`, and leave the rest to `items.shape_rows`.
 """

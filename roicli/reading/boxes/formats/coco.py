@@ -8,7 +8,7 @@ import numpy as np
 
 from roicli.errors import InputError
 from roicli.reading.boxes.fields import Item, plain_keys, stated_size
-from roicli.reading.boxes.formats.named import named_file, shape_rows
+from roicli.reading.boxes.items import named_file, shape_rows
 from roicli.reading.boxes.opening import Content
 from roicli.reading.boxes.rows import BoxFile
 from roicli.reading.boxes.shapes import Box, ShapeError, around, turned

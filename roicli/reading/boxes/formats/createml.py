@@ -3,7 +3,7 @@
 from typing import Any
 
 from roicli.reading.boxes.fields import Item, first_present, plain_keys
-from roicli.reading.boxes.formats.named import shape_rows
+from roicli.reading.boxes.items import shape_rows
 from roicli.reading.boxes.opening import Content
 from roicli.reading.boxes.rows import BoxFile, by_name
 

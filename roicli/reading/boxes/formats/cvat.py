@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element
 
 from roicli.errors import InputError
 from roicli.reading.boxes.fields import Item, plain_name, stated_size
-from roicli.reading.boxes.formats.named import shape_rows
+from roicli.reading.boxes.items import shape_rows
 from roicli.reading.boxes.opening import Content
 from roicli.reading.boxes.rows import BoxFile, BoxRows, by_name
 from roicli.reading.boxes.shapes import Box, ShapeError, around, ellipse, turned, without_area

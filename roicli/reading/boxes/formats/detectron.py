@@ -6,9 +6,9 @@ import numpy as np
 
 from roicli.errors import InputError
 from roicli.reading.boxes.fields import first_present, plain_keys
-from roicli.reading.boxes.formats.bare import bare_rows
-from roicli.reading.boxes.formats.named import BOX_MODES
 from roicli.reading.boxes.formats.records import COLUMNS
+from roicli.reading.boxes.items import BOX_MODES
+from roicli.reading.boxes.matrices import bare_rows
 from roicli.reading.boxes.opening import Content
 from roicli.reading.boxes.rows import BoxFile, by_name
 

@@ -1,7 +1,7 @@
 """KITTI's labels: a class, 14 numbers of which the fourth to seventh are the box, and a score."""
 
 from roicli.reading.boxes.fields import Item
-from roicli.reading.boxes.formats.named import shape_rows
+from roicli.reading.boxes.items import shape_rows
 from roicli.reading.boxes.opening import Content
 from roicli.reading.boxes.rows import BoxFile
 from roicli.reading.boxes.shapes import ShapeError

@@ -8,7 +8,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 from roicli.errors import InputError
 from roicli.reading.boxes.fields import Item, has_box, stated_size
-from roicli.reading.boxes.formats.named import shape_rows
+from roicli.reading.boxes.items import shape_rows
 from roicli.reading.boxes.opening import Content, Use
 from roicli.reading.boxes.rows import BoxFile, BoxRows, by_name
 from roicli.reading.boxes.shapes import Box, ShapeError, around, ellipse, turned, without_area

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from roicli.reading.boxes.fields import Item, plain_keys, stated_size
-from roicli.reading.boxes.formats.named import shape_rows
+from roicli.reading.boxes.items import shape_rows
 from roicli.reading.boxes.opening import Content
 from roicli.reading.boxes.rows import BoxFile
 from roicli.reading.boxes.shapes import Box, ShapeError, around, ellipse, without_area

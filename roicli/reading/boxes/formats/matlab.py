@@ -3,7 +3,7 @@
 import numpy as np
 
 from roicli.errors import InputError
-from roicli.reading.boxes.formats.bare import bare_file, bare_rows
+from roicli.reading.boxes.matrices import bare_file, bare_rows
 from roicli.reading.boxes.opening import Content, Variables
 from roicli.reading.boxes.rows import BoxFile, by_name
 

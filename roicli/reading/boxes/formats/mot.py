@@ -8,7 +8,7 @@ from pathlib import Path
 
 from roicli.errors import InputError
 from roicli.reading.boxes.fields import Item
-from roicli.reading.boxes.formats.named import named_rows
+from roicli.reading.boxes.items import named_rows
 from roicli.reading.boxes.opening import Content
 from roicli.reading.boxes.rows import BoxFile
 from roicli.reading.boxes.tables import Row

@@ -5,7 +5,8 @@ import io
 from dataclasses import replace
 from pathlib import Path
 
-from roicli.reading.boxes.formats.named import named_file, table_items
+from roicli.reading.boxes.formats.named import table_items
+from roicli.reading.boxes.items import named_file
 from roicli.reading.boxes.opening import Content
 from roicli.reading.boxes.rows import BoxFile
 from roicli.reading.boxes.tables import Table

@@ -19,14 +19,14 @@ from roicli.reading.boxes.fields import (
     plain_value,
     stated_size,
 )
-from roicli.reading.boxes.formats.bare import bare_rows
-from roicli.reading.boxes.formats.named import (
+from roicli.reading.boxes.items import (
     as_items,
     failure,
     frame_number,
     named_rows,
     plain_objects,
 )
+from roicli.reading.boxes.matrices import bare_rows
 from roicli.reading.boxes.opening import Content
 from roicli.reading.boxes.rows import CONVENTIONS, BoxFile, BoxRows, by_frame, by_name
 
@@ -91,6 +91,8 @@ def record_rows(record: Item, origin: str, box_format: str | None) -> BoxRows | 
 
 def any_rows(value: Any, origin: str, box_format: str | None) -> BoxRows:
     """One image's boxes, in any shape that a collection or a Python caller may give them."""
+    if isinstance(value, list) and value and isinstance(value[0], list):
+        return bare_rows(value, origin, box_format)
     record = plain_keys(value) if isinstance(value, dict) else {"boxes": value}
     return record_rows(record, origin, box_format) or BoxRows(
         origin, problem='an entry has no "boxes"'

@@ -4,7 +4,7 @@ from typing import Any
 
 from roicli.errors import InputError
 from roicli.reading.boxes.fields import IMAGE_FIELDS, Item, first_present, plain_keys, stated_size
-from roicli.reading.boxes.formats.named import named_file, shape_rows
+from roicli.reading.boxes.items import named_file, shape_rows
 from roicli.reading.boxes.opening import Content
 from roicli.reading.boxes.rows import BoxFile, BoxRows, by_name
 

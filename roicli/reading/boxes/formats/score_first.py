@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
+from roicli.errors import InputError
 from roicli.reading.boxes.fields import Item
-from roicli.reading.boxes.formats.named import shape_rows
+from roicli.reading.boxes.items import shape_rows
 from roicli.reading.boxes.opening import Content
-from roicli.reading.boxes.rows import BoxFile
+from roicli.reading.boxes.rows import BoxFile, are_shares
 from roicli.reading.boxes.shapes import ShapeError
 from roicli.reading.boxes.tables import Row
+from roicli.reading.boxes.text import may_be_stem
 
 
 def claims(file: Content) -> bool:
@@ -17,17 +19,24 @@ def claims(file: Content) -> bool:
         return False
     if (file.box_format or "").startswith("class-score-"):
         return True
-    found = [row.label_and_numbers()[1] for row in table.rows if _fits(row)]
-    # With shares in front, a whole last number is a class.
-    ends_in_class = all(max(own[:4]) <= 1 and own[4].is_integer() for own in found)
-    return all(0 <= own[0] <= 1 for own in found) and not ends_in_class
+    found = [row.label_and_numbers() for row in table.rows if _fits(row)]
+    may_be_stems = all(
+        own[4].is_integer() and (max(own[:4]) <= 1 or (own[0].is_integer() and may_be_stem(word)))
+        for word, own in found
+    )
+    return all(0 <= own[0] <= 1 for _, own in found) and not may_be_stems
 
 
 def read(file: Content) -> BoxFile:
-    rows = file.data.rows
-    box_format = (file.box_format or "xyxy").removeprefix("class-score-")
+    rows, asked = file.data.rows, file.box_format
+    box_format = (asked or "xyxy").removeprefix("class-score-")
     found = shape_rows(rows, _item, file.origin, box_format, [row.line for row in rows])
-    return BoxFile(replace(found, certain=bool(file.box_format)))
+    if are_shares(found.values) and asked != "class-score-yolo":
+        raise InputError(
+            f"{file.origin}: any number after the label could be the score; pass "
+            "`box_format='class-score-yolo'`, or name the columns in a header line"
+        )
+    return BoxFile(replace(found, certain=bool(asked)))
 
 
 def _fits(row: Row) -> bool:

@@ -4,7 +4,7 @@ from xml.etree.ElementTree import Element
 
 from roicli.errors import InputError
 from roicli.reading.boxes.fields import Item, stated_size
-from roicli.reading.boxes.formats.named import shape_rows
+from roicli.reading.boxes.items import shape_rows
 from roicli.reading.boxes.opening import Content
 from roicli.reading.boxes.rows import BoxFile
 from roicli.reading.boxes.shapes import ShapeError, turned

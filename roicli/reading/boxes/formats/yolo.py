@@ -7,7 +7,7 @@ list of classes nearby.
 import numpy as np
 
 from roicli.errors import InputError
-from roicli.reading.boxes.formats.bare import bare_rows
+from roicli.reading.boxes.matrices import bare_rows
 from roicli.reading.boxes.opening import Content
 from roicli.reading.boxes.rows import BoxFile, are_shares
 from roicli.reading.boxes.shapes import around
