@@ -152,6 +152,7 @@ def test_json_lines():
         ("class-score-yolo", "cat 0.9 0.275 0.55 0.45 0.8"),
         ("xywh", "cat 0.9 20 30 180 160"),
         ("mot", "1,-1,21,31,180,160,0.9,-1,-1,-1"),
+        (None, '{"bbox_mode": 1, "boxes": [[20, 30, 180, 160]]}'),
         (None, '{"format": "xywh", "boxes": [[20, 30, 180, 160]]}'),
         (None, '[{"category_id": 1, "bbox_mode": 0, "bbox": [20, 30, 200, 190]}]'),
         (None, "x1,y1,x2,y2,width,height,rotation\n20,30,200,190,180,160,0"),

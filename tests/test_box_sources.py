@@ -85,6 +85,12 @@ def test_frames_saved_as_images_go_by_their_numbers():
         lefts("cat.png", "b.csv")
 
 
+def test_mot_without_its_format_is_told_so():
+    photo("a/1.jpg"), photo("a/2.jpg")
+    with pytest.raises(UsageError, match="box_format='mot'"):
+        lefts("a", write("det.txt", "1,-1,10,10,50,50,0.9,-1,-1,-1"))
+
+
 def directory(*texts, folder="boxes"):
     for number, text in enumerate(texts):
         photo(f"photos/{number}.jpg")

@@ -216,13 +216,16 @@ class BoxSource:
         name = os.path.abspath(image or "-")
         if len(own.values) or own.frames or own.problem:
             self._matched += 1
-            if (other := self._takers.setdefault(number, name)) != name:
-                raise UsageError(
-                    f"{self._path} holds one image's boxes, but there are several images; "
-                    "give a directory of box files, or a file that names each image"
-                    if number is None
-                    else f"{self._path}: its frame {number} could be {other} or {name}"
-                )
+            if (other := self._takers.setdefault(number, name)) == name:
+                return own
+            if number is not None:
+                raise UsageError(f"{self._path}: its frame {number} could be {other} or {name}")
+            if own.problem and not own.frames:
+                raise UsageError(f"{self._path}: {own.problem}")
+            raise UsageError(
+                f"{self._path} holds one image's boxes, but there are several images; "
+                "give a directory of box files, or a file that names each image"
+            )
         return own
 
 

@@ -104,11 +104,12 @@ def _split_columns(numbers: Floats, box_format: str | None) -> tuple[Floats, dic
 def _question_columns(numbers: Floats, is_labelled: bool) -> None:
     """A box, a score and a label, unless the first columns could as well be something else."""
     width = numbers.shape[1]
-    if not len(numbers) or not np.isfinite(numbers).all() or width > 6:
+    has_doubt = width in (5, 6) or (width == 4 and is_labelled)
+    if not has_doubt or not len(numbers) or not np.isfinite(numbers).all():
         return
     first, second = numbers[:, 0], numbers[:, 1]
     if width == 4:
-        if is_labelled and _are_scores(first) and (numbers[:, 1:] > 1).any():
+        if _are_scores(first) and (numbers[:, 1:] > 1).any():
             raise InputError("a score seems to come before the box; add a header that names them")
         return
     if _are_indices(first) and are_shares(numbers[:, 1:5]):

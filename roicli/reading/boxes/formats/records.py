@@ -20,6 +20,7 @@ from roicli.reading.boxes.fields import (
     stated_size,
 )
 from roicli.reading.boxes.items import (
+    BOX_MODES,
     as_items,
     failure,
     frame_number,
@@ -32,8 +33,9 @@ from roicli.reading.boxes.rows import CONVENTIONS, BoxFile, BoxRows, by_frame, b
 
 _OTHER_LISTS = ("annotations", "predictions", "shapes")
 _FORMAT_FIELDS = ("boxformat", "bboxformat", "format")
-_FORMAT_NAMES = {name: name for name in CONVENTIONS if "x" in name or name == "yolo"} | {
-    "coco": "xywh"
+_FORMAT_NAMES = {name: name for name in CONVENTIONS if "x" in name} | {
+    "coco": "xywh",
+    "yolo": "yolo",
 }
 COLUMNS = {"id": ("ids",), "label": ("labels", "classes"), "score": ("scores", "objectnesslogits")}
 
@@ -63,7 +65,7 @@ def record_rows(record: Item, origin: str, box_format: str | None) -> BoxRows | 
         return failed
     if "detections" in record and isinstance(record.get("proposals"), str):  # roicli's own record
         record = {**record, "proposals": None}
-    box_format = box_format or _FORMAT_NAMES.get(str(first_present(record, _FORMAT_FIELDS)).lower())
+    box_format = box_format or _stated_format(record)
     boxes = first_present(record, LIST_FIELDS)
     if boxes is None and has_box(record):
         return named_rows(as_items(record), origin, box_format)
@@ -97,6 +99,12 @@ def any_rows(value: Any, origin: str, box_format: str | None) -> BoxRows:
     return record_rows(record, origin, box_format) or BoxRows(
         origin, problem='an entry has no "boxes"'
     )
+
+
+def _stated_format(record: Item) -> str | None:
+    if isinstance(mode := record.get("bboxmode"), int):
+        return BOX_MODES.get(mode)
+    return _FORMAT_NAMES.get(str(first_present(record, _FORMAT_FIELDS)).lower())
 
 
 def _listed(records: list[dict[str, Any]], origin: str, box_format: str | None) -> BoxFile:
