@@ -1,4 +1,4 @@
-"""Score boxes with VGG16 Faster R-CNN. Names load on first use, so `--help` skips torch."""
+"""Score boxes with Faster R-CNN. Names load on first use, so `--help` skips torch."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -6,25 +6,47 @@ from typing import TYPE_CHECKING, Any
 from roicli.errors import InputError, RoicliError, UsageError
 
 if TYPE_CHECKING:
+    from roicli.building import load_model
     from roicli.detector import Detector
     from roicli.evaluating.evaluate import evaluate
-    from roicli.ops.pooling import pool
+    from roicli.exporting.export import export
+    from roicli.ops.pool import pool
     from roicli.results.records import detection_record
+    from roicli.results.types import Detections, Features, Proposals, Regions, Result
+    from roicli.scene import Scene
+    from roicli.tools.convert import convert
+    from roicli.training.train import train
 
 __all__ = [
+    "Detections",
     "Detector",
+    "Features",
     "InputError",
+    "Proposals",
+    "Regions",
+    "Result",
     "RoicliError",
+    "Scene",
     "UsageError",
+    "convert",
     "detection_record",
     "evaluate",
+    "export",
+    "load_model",
     "pool",
+    "train",
 ]
 _HOMES = {
+    **dict.fromkeys(("Detections", "Features", "Proposals", "Regions", "Result"), "results.types"),
     "Detector": "detector",
-    "evaluate": "evaluating.evaluate",
-    "pool": "ops.pooling",
+    "Scene": "scene",
+    "convert": "tools.convert",
     "detection_record": "results.records",
+    "evaluate": "evaluating.evaluate",
+    "export": "exporting.export",
+    "load_model": "building",
+    "pool": "ops.pool",
+    "train": "training.train",
 }
 
 
@@ -32,3 +54,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'roicli' has no attribute {name!r}")
     return getattr(importlib.import_module(f"roicli.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -2,45 +2,41 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
-from roicli.choices import POOL_MODES
-from roicli.errors import InputError, UsageError
-from roicli.model.encoded import EncodedImage
-from roicli.model.hardware import choose_device, choose_precision
-from roicli.model.lanes import map_in_lanes
-from roicli.model.memory import keep_few_kernels
-from roicli.model.network import Network
-from roicli.model.resizing import Scaled, at_size, scale_photo
+from roicli.errors import InputError, UsageError, check_range
+from roicli.inference.encoded import EncodedImage
+from roicli.inference.selection import Selection
+from roicli.inference.tiles import TiledImage
+from roicli.model.backbones import backbone_of
+from roicli.model.resizing import at_size, scale_photo
 from roicli.model.spec import Spec
 from roicli.model.storage import load_weights
-from roicli.model.tiles import TiledImage
 from roicli.model.weights import Weights
-from roicli.reading.images import ImageSource, Photo, read_image
-from roicli.results.selection import Selection
+from roicli.reading.images import ImageSource, Photo, read_image, snapshot
+from roicli.reading.sources import images_under
 from roicli.results.types import Features, Proposals, Result
 from roicli.scene import Scene
+from roicli.speed.accelerate import accelerate
+from roicli.speed.hardware import choose_device, choose_precision
+from roicli.speed.lanes import map_in_lanes
+from roicli.speed.threads import within_allowed_cores
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
-_LIMITS = {
-    "threshold": (0, 1),
-    "nms": (0, 1),
-    "size": (32, 3000),
-    "max-detections": (1, 10**9),
-    "max-proposals": (1, 20_000),
-}
 
 
 class Detector:
     """Scores boxes in images. Arguments are the options of `roicli detect`.
 
-    An image is a path, a file's bytes, a PIL image or an (H, W, 3) RGB array.
+    An image is a path, a file's bytes, a PIL image, an (H,W,3) RGB array or a tensor.
     """
 
+    @within_allowed_cores()
     def __init__(
         self,
         weights: str | os.PathLike[str] | Weights | None = None,
@@ -58,18 +54,22 @@ class Detector:
         refine: bool | None = None,
         tile: bool = False,
     ) -> None:
-        for (name, (least, most)), value in zip(
-            _LIMITS.items(), (threshold, nms, size, max_detections, max_proposals), strict=True
-        ):
-            if value is not None and not least <= value <= most:
-                raise UsageError(f"--{name} must be from {least} to {most:,}, not {value}")
-        if pool not in (None, *POOL_MODES):
-            raise UsageError(f"--pool must be one of {', '.join(POOL_MODES)}, not {pool!r}")
+        check_range("threshold", threshold, 0, 1)
+        check_range("nms", nms, 0, 1)
+        check_range("size", size, 32, 3000)
+        check_range("max_detections", max_detections, 1, 10**9)
+        check_range("max_proposals", max_proposals, 1, 20_000)
         if not isinstance(weights, Weights):
-            weights = load_weights(_path(weights), _path(backbone))
+            weights = load_weights(weights, backbone)
+        # A copy is built anew, because int8 kernels belong to one process and one processor.
+        self._build_again: Callable[[], Detector] = partial(
+            Detector, weights, device=str(device), precision=precision, pool=pool, size=size,
+            threshold=threshold, nms=nms, max_detections=max_detections,
+            max_proposals=max_proposals, classes=classes, refine=refine, tile=tile,
+        )  # fmt: skip
         spec = self.spec = weights.spec
         spec.require_trained()
-        self.classes = spec.classes
+        self.classes, self.stride = spec.classes, backbone_of(spec).stride
         self.device = choose_device(str(device))
         self.precision = choose_precision(precision, self.device, weights)
         if self.device.type == "cuda" and self.precision == "fp32":
@@ -85,8 +85,10 @@ class Detector:
             spec.refine if refine is None else refine,
         )
         self.max_proposals = max_proposals or (spec.rpn.after_nms if spec.rpn else 0)
-        keep_few_kernels()
-        self.network = Network(weights, self.precision).to(self.device)
+        self.normalise, self.model = accelerate(weights, self.precision, self.device, pool)
+
+    def __reduce__(self) -> tuple[Callable[[], "Detector"], tuple[()]]:
+        return self._build_again, ()
 
     def detect(
         self, image: ImageSource, boxes: Any = None, box_format: str | None = None
@@ -103,12 +105,18 @@ class Detector:
         image: ImageSource,
         boxes: Any = None,
         box_format: str | None = None,
-        layer: str = "fc7",
+        layer: str | None = None,
     ) -> Features:
         return self.encode(image).features(boxes, box_format, layer)
 
-    def detect_many(self, images: Iterable[ImageSource]) -> Iterator[Result]:
-        """`detect` on each image, in order, with several in flight to keep the machine busy."""
+    def detect_many(
+        self, images: Iterable[ImageSource] | str | os.PathLike[str]
+    ) -> Iterator[Result]:
+        """`detect` on each image, or on those of a directory, in order and several at a time."""
+        if isinstance(images, str | os.PathLike):
+            if not Path(images).is_dir():
+                raise UsageError(f"{images} is not a directory; for one image, use detect")
+            images = images_under(Path(images))
 
         def detect(numbered: tuple[int, ImageSource]) -> Result:
             index, image = numbered
@@ -118,7 +126,8 @@ class Detector:
                 name = image if isinstance(image, str | os.PathLike) else f"image {index}"
                 raise InputError(f"{name}: {error}") from error
 
-        return self.map(detect, enumerate(images))
+        # Copied as they are drawn, for a caller that fills one buffer again and again.
+        return self.map(detect, enumerate(map(snapshot, images)))
 
     def map(
         self, work: Callable[[Item], Answer], items: Iterable[Item], jobs: int | None = None
@@ -133,25 +142,32 @@ class Detector:
         reducible = self.preprocessing.resize == "antialiased" and not self.tile
         return read_image(image, self.preprocessing.short_side if reducible else None)
 
+    @within_allowed_cores()
     @torch.inference_mode()
     def encode(self, image: ImageSource | Photo) -> Scene:
         """Runs the backbone once; the scene then answers for any number of boxes."""
-        photo, rules = self.read(image), self.preprocessing
+        photo = self.read(image)
         encoded = (
-            TiledImage(photo, rules, self._encode)
+            TiledImage(photo, self.preprocessing, self._run_backbone)
             if self.tile
-            else self._encode(scale_photo(photo, rules))
+            else self._run_backbone(photo)
         )
-        return Scene(encoded, self.classes, self.selection, self.max_proposals)
+        return Scene(
+            encoded, self.classes, self.selection, self.max_proposals, _for_plotting(image, photo)
+        )
 
-    def _encode(self, scaled: Scaled) -> EncodedImage:
-        maps = self.network.backbone(self.network.normalise(scaled.pixels))
-        native = self.precision == "fp32" or self.device.type == "cuda"
-        return EncodedImage(self.network, scaled, maps, self.pool, native)
+    def _run_backbone(self, photo: Photo, zoom: float | None = None) -> EncodedImage:
+        scaled = scale_photo(photo, self.preprocessing, self.stride, zoom)
+        return EncodedImage.of(scaled, self.normalise, self.model, self.device)
 
 
-def _path(path: str | os.PathLike[str] | None) -> Path | None:
-    return None if path is None else Path(path)
+def _for_plotting(image: ImageSource | Photo, photo: Photo) -> ImageSource | None:
+    """The least that a result has to keep of its image."""
+    if isinstance(image, str | os.PathLike):
+        return Path(image).absolute()
+    if isinstance(image, bytes):
+        return image
+    return photo.pixels if photo.pixels.size == (photo.width, photo.height) else None
 
 
 def _class_ids(wanted: Sequence[str] | None, spec: Spec) -> tuple[int, ...]:
@@ -162,8 +178,8 @@ def _class_ids(wanted: Sequence[str] | None, spec: Spec) -> tuple[int, ...]:
     chosen = set()
     for name in [wanted] if isinstance(wanted, str) else wanted:
         if not (index := ids.get(name) or folded.get(str(name).strip().casefold())):
-            raise UsageError(f"--classes: these weights know no {name!r}, only {', '.join(ids)}")
+            raise UsageError(f"`classes=`: these weights know no {name!r}, only {', '.join(ids)}")
         chosen.add(index)
     if not chosen:
-        raise UsageError("--classes names no class")
+        raise UsageError("`classes=` names no class")
     return tuple(sorted(chosen))

@@ -5,6 +5,7 @@ The command line passes it through `with_flags`, so there it reads --size, --til
 """
 
 import re
+from collections.abc import Sequence
 
 _KEYWORD = re.compile(r"`([a-z_]+)=([^`]*)`")
 _FLAG_OF_KEYWORD = {"family": "from"}  # a reserved word in Python
@@ -20,6 +21,16 @@ class UsageError(RoicliError):
 
 class InputError(RoicliError):
     """One input cannot be used; the others still can (exit code 1)."""
+
+
+def check_choice(keyword: str, value: str | None, choices: Sequence[str]) -> None:
+    if value is not None and value not in choices:
+        raise UsageError(f"`{keyword}=` must be one of {', '.join(choices)}, not {value!r}")
+
+
+def check_range(keyword: str, value: float | None, least: float, most: float) -> None:
+    if value is not None and not least <= value <= most:
+        raise UsageError(f"`{keyword}=` must be from {least} to {most:,}, not {value}")
 
 
 def with_flags(message: object) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from roicli.errors import UsageError
 
+SIGNATURE = "made by roicli"  # in the metadata of pictures, which need no stamp
 _LOCK_SECONDS = 0.5  # outwaits a process that is only looking at the lock, or letting go of it
 
 
@@ -94,16 +95,16 @@ def check_writable(directory: Path) -> None:
 class Protected:
     """The files that a run reads."""
 
-    def __init__(self, paths: Iterable[str | Path | None] = ()) -> None:
+    def __init__(self, paths: Iterable[str | os.PathLike[str] | None] = ()) -> None:
         self._files: set[tuple[int, int]] = set()
         self._outputs: dict[tuple[int, int], Path] = {}
         self.add_all(paths)
 
-    def add_all(self, paths: Iterable[str | Path | None]) -> None:
+    def add_all(self, paths: Iterable[str | os.PathLike[str] | None]) -> None:
         for path in paths:
             self.add(path)
 
-    def add(self, path: str | Path | None) -> None:
+    def add(self, path: str | os.PathLike[str] | None) -> None:
         if identity := _identity(path):
             self._files.add(identity)
             if identity in self._outputs:
@@ -123,7 +124,7 @@ class Protected:
             self._outputs[identity] = output
 
 
-def _identity(path: str | Path | None) -> tuple[int, int] | None:
+def _identity(path: str | os.PathLike[str] | None) -> tuple[int, int] | None:
     try:
         status = os.stat(path) if path else None
     except (OSError, ValueError):

@@ -1,25 +1,33 @@
 """One encoded image and the questions that can be put to it, in NumPy and photo pixels."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from roicli.choices import FEATURE_LAYERS
 from roicli.errors import InputError, UsageError
-from roicli.model.encoded import EncodedImage
-from roicli.model.tiles import TiledImage
-from roicli.ops.boxes import clip, encode
+from roicli.inference.candidates import Candidates
+from roicli.inference.encoded import EncodedImage
+from roicli.inference.selection import Selection, select
+from roicli.inference.tiles import TiledImage
+from roicli.model.coder import BoxCoder
+from roicli.ops.boxes import clip, deltas_between, has_area
+from roicli.ops.devices import to_host
 from roicli.reading.boxes import CONVENTIONS, BoxRows, any_rows
-from roicli.results.selection import Selection, select
+from roicli.reading.images import ImageSource
 from roicli.results.types import Array, Detections, Features, Proposals, Regions, Result
+from roicli.speed.threads import within_allowed_cores
 
 MAX_FEATURE_BYTES = 4 << 30
+_CANDIDATE_ROOM = 4096  # on a GPU; an image with more is selected from a second time
+_WIDER_PRECISION = "the network's outputs are not finite; try `precision='fp32'`"
 
 
 class Scene:
-    """`boxes` are rows of numbers in `box_format`; without them the RPN's are used."""
+    """An image after the backbone. Its methods take `boxes` in `box_format`, or use the RPN's."""
 
     def __init__(
         self,
@@ -27,19 +35,20 @@ class Scene:
         classes: tuple[str, ...],
         selection: Selection,
         max_proposals: int,
+        image: ImageSource | None = None,
     ) -> None:
-        self.encoded, self._classes = encoded, classes
+        self.encoded, self._classes, self._image = encoded, classes, image
         self._selection, self._max_proposals = selection, max_proposals
         self.height, self.width = encoded.photo_hw
 
+    @within_allowed_cores()
     @torch.inference_mode()
     def propose(self, boxes: Any = None, box_format: str | None = None) -> Proposals:
         """The RPN's boxes, or the given ones checked and clipped."""
         if isinstance(boxes, Proposals):
             return boxes
         if boxes is None:
-            found, scores = self.encoded.propose(self._max_proposals)
-            return Proposals("rpn", found.numpy(), found.numpy(), scores.numpy())
+            return _from_rpn(*to_host(*self._rpn()))
         if box_format not in (None, *CONVENTIONS):
             raise UsageError(
                 f"unknown box format {box_format!r}; choose from {', '.join(CONVENTIONS)}"
@@ -49,58 +58,99 @@ class Scene:
         clipped = clip(torch.from_numpy(given), self.encoded.photo_hw).numpy()
         return Proposals(rows.origin, clipped, given, extras=rows.extras)
 
+    @within_allowed_cores()
     @torch.inference_mode()
     def detect(self, boxes: Any = None, box_format: str | None = None) -> Result:
-        proposals = self.propose(boxes, box_format)
-        usable = torch.from_numpy(proposals.boxes[~proposals.skipped])
-        logits, deltas = self.encoded.score(usable)
-        if not (logits.sum() + deltas.sum()).isfinite():
-            raise InputError("the network's outputs are not finite; try --precision fp32")
-        scores, moved = logits.softmax(1), self.encoded.decode(usable[:, None], deltas)
-        found = select(scores, moved, self._rescore, self._selection)
-        refined = self._selection.refine
-        detections = Detections(
-            labels=np.array(self._classes)[found.classes.numpy()],
-            class_ids=found.classes.numpy(),
-            scores=found.scores.numpy(),
-            boxes=found.boxes.numpy(),
-            indices=np.flatnonzero(~proposals.skipped)[found.rows.numpy()],
-            deltas=(
-                encode(usable[found.rows], found.boxes)
-                if refined
-                else deltas[found.rows, found.classes]
-            ).numpy(),
+        """Every region's scores, and the detections among them."""
+        given = None if boxes is None else self.propose(boxes, box_format)
+        proposed = self._rpn() if given is None else (self._on_device(given),)
+        logits, deltas = self.encoded.score(proposed[0])
+        scores, room = logits.softmax(1), _CANDIDATE_ROOM
+        while True:
+            found, needed = select(self.encoded, proposed[0], scores, deltas, self._selection, room)
+            on_host = to_host(needed, logits, scores, deltas, *found, *proposed)
+            if needed.is_cpu or int(on_host[0]) <= room:
+                break
+            room = int(on_host[0])
+        proposals = given or _from_rpn(*on_host[8:])
+        regions = self._regions(proposals, *on_host[1:4])
+        detections = self._detections(Candidates(*on_host[4:8]), proposals, regions)
+        return Result(
+            self.width, self.height, self._classes, proposals, regions, detections, self._image
         )
-        regions = Regions(
-            *(_with_skipped(part, proposals) for part in (logits, scores, deltas, moved))
-        )
-        return Result(self.width, self.height, self._classes, proposals, regions, detections)
 
+    @within_allowed_cores()
     @torch.inference_mode()
     def features(
-        self, boxes: Any = None, box_format: str | None = None, layer: str = "fc7"
+        self, boxes: Any = None, box_format: str | None = None, layer: str | None = None
     ) -> Features:
-        if layer not in FEATURE_LAYERS:
-            raise UsageError(f"unknown layer {layer!r}; choose from {', '.join(FEATURE_LAYERS)}")
+        """Each box's values at one of the head's layers."""
+        layers = self.encoded.model.head.feature_layers
+        if (layer := layer or layers[0]) not in layers:
+            raise UsageError(f"`layer={layer!r}`: these weights have {', '.join(layers)}")
         proposals = self.propose(boxes, box_format)
-        usable = torch.from_numpy(proposals.boxes[~proposals.skipped])
-        if len(usable) * self.encoded.features(usable[:1], layer).nbytes > MAX_FEATURE_BYTES:
+        rows = self._on_device(proposals)
+        if len(rows) * self.encoded.features(rows[:1], layer).nbytes > MAX_FEATURE_BYTES:
             raise InputError(
-                f"{len(usable):,} boxes would give over {MAX_FEATURE_BYTES >> 30} GB of {layer} "
+                f"{len(rows):,} boxes would give over {MAX_FEATURE_BYTES >> 30} GB of {layer} "
                 "features"
             )
-        values = _with_skipped(self.encoded.features(usable, layer), proposals)
+        values = _checked(self.encoded.features(rows, layer).cpu(), proposals)
         return Features(proposals.boxes.astype(np.float32), values, proposals.skipped)
 
-    def _rescore(self, boxes: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
-        logits, deltas = self.encoded.score(boxes)
-        rows = torch.arange(len(boxes))
-        return logits.softmax(1)[rows, classes], self.encoded.decode(boxes, deltas[rows, classes])
+    def _rpn(self) -> tuple[Tensor, Tensor]:
+        if self.encoded.model.rpn is None:
+            raise UsageError("these weights have no RPN, so they need boxes: give `proposals=`")
+        return self.encoded.propose(self._max_proposals)
+
+    def _on_device(self, proposals: Proposals) -> Tensor:
+        return torch.from_numpy(proposals.boxes).to(self.encoded.device, non_blocking=True)
+
+    def _regions(self, proposals: Proposals, *columns: Tensor) -> Regions:
+        logits, scores, deltas = (
+            _checked(column[: len(proposals.boxes)], proposals) for column in columns
+        )
+        decode: Callable[[], Array] = partial(_decoded, self.encoded.coder, proposals, deltas)
+        return Regions(logits, scores, deltas, decode)
+
+    def _detections(self, found: Candidates, proposals: Proposals, regions: Regions) -> Detections:
+        if found.scores.isnan().any():
+            raise InputError(_WIDER_PRECISION)
+        found = found.where(found.scores >= 0)
+        rows, class_ids = found.rows.numpy(), found.classes.numpy()
+        return Detections(
+            labels=np.array(self._classes)[class_ids],
+            class_ids=class_ids,
+            scores=found.scores.numpy(),
+            boxes=found.boxes.numpy(),
+            indices=rows,
+            deltas=(
+                deltas_between(torch.from_numpy(proposals.boxes[rows]), found.boxes).numpy()
+                if self._selection.refine
+                else regions.deltas[rows, class_ids]
+            ),
+        )
 
 
-def _with_skipped(values: Tensor, proposals: Proposals) -> Array:
-    if not proposals.skipped.any():
-        return values.numpy()
-    every_row = np.zeros((len(proposals.boxes), *values.shape[1:]), values.numpy().dtype)
-    every_row[~proposals.skipped] = values.numpy()
-    return every_row
+def _from_rpn(boxes: Tensor, scores: Tensor) -> Proposals:
+    if not scores.isfinite().all():
+        raise InputError(_WIDER_PRECISION)
+    usable = has_area(boxes)
+    found = boxes[usable].numpy()
+    return Proposals("rpn", found, found, scores[usable].numpy())
+
+
+def _checked(rows: Tensor, proposals: Proposals) -> Array:
+    """A row for each proposal, with zeros for the skipped ones. Overflow is an error."""
+    values = rows.numpy()
+    values[proposals.skipped] = 0
+    if not rows.sum().isfinite():
+        raise InputError(_WIDER_PRECISION)
+    return values
+
+
+@within_allowed_cores()
+def _decoded(coder: BoxCoder, proposals: Proposals, deltas: Array) -> Array:
+    boxes = coder.decode(torch.from_numpy(proposals.boxes)[:, None], torch.from_numpy(deltas))
+    boxes.numpy()[proposals.skipped] = 0
+    return boxes.numpy()

@@ -1,12 +1,16 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import slow
 import torch
 
-from roicli.model.proposals import select_proposals
-from roicli.model.spec import BoxCoding, Rpn
+from roicli.inference.selection import Selection, select
+from roicli.model.coder import BoxCoder
+from roicli.model.head import Scores
+from roicli.model.rpn import RegionProposalNetwork
+from roicli.model.spec import RPN_LAYERS, RpnSettings
 from roicli.ops import boxes as ops
-from roicli.results.selection import Selection, select
 
 
 def random_boxes(seed, count=40):
@@ -24,7 +28,7 @@ def test_box_maths_matches_loops(seed):
     np.testing.assert_allclose(
         ops.iou(a, b), [[slow.iou(x, y) for y in b.tolist()] for x in a.tolist()], atol=1e-12
     )
-    deltas = ops.encode(a, b)
+    deltas = ops.deltas_between(a, b)
     np.testing.assert_allclose(
         [slow.decode(*pair) for pair in zip(a.tolist(), deltas.tolist(), strict=True)], b, atol=1e-9
     )
@@ -55,18 +59,35 @@ def test_proposals_match_a_loop(count):
         for pair in zip(placed, deltas.tolist(), strict=True)
     ]
     kept = slow.nms(moved, logits.tolist(), 0.2, limit=count)
-    found, scores = select_proposals(
-        logits, deltas, (7, 9), (115, 150), Rpn(anchors, nms=0.2, min_size=0), BoxCoding(), count
-    )
+    settings = RpnSettings(anchors, nms=0.2, min_size=0)
+    rpn = RegionProposalNetwork(dict.fromkeys(RPN_LAYERS), settings, 16)
+    coder = BoxCoder((115, 150), (115, 150), (1, 1))
+    found, scores = rpn.select(rpn.anchors(7, 9), logits, deltas, coder, count)
     np.testing.assert_allclose(found, np.array(moved)[kept], atol=1e-3)
     np.testing.assert_allclose(scores, logits[kept].sigmoid())
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_plain_selection_is_per_class_nms(seed):
-    boxes = torch.stack([random_boxes(seed + 10 * k) for k in range(3)], 1)
-    scores = torch.rand(40, 3, generator=torch.Generator().manual_seed(seed))
-    found = select(scores, boxes, None, Selection(0.3, 0.4, None, (1, 2), refine=False))
+def test_small_proposals_neither_come_out_nor_suppress():
+    anchors = torch.tensor([[0.0, 0, 9, 9], [0, 0, 10, 10], [30, 30, 32, 60], [50, 50, 70, 70]])
+    rpn = RegionProposalNetwork(dict.fromkeys(RPN_LAYERS), RpnSettings((), min_size=10), 16)
+    logits, coder = torch.tensor([4.0, 3, 2, 1]), BoxCoder((99, 99), (99, 99), (1, 1))
+    found, _ = rpn.select(anchors, logits, torch.zeros(4, 4), coder, 9)
+    assert found[ops.has_area(found)].tolist() == [[0, 0, 10, 10], [50, 50, 70, 70]]
+
+
+def image_that_scores(score=None):
+    return SimpleNamespace(coder=BoxCoder((999, 999), (999, 999), (1, 1)), score=score)
+
+
+@pytest.mark.parametrize(("seed", "count"), [(0, 40), (1, 40), (2, 40), (3, 400)])
+def test_plain_selection_is_per_class_nms(seed, count):
+    generator = torch.Generator().manual_seed(seed)
+    proposals = random_boxes(seed, count) + 200
+    scores = torch.rand(count, 3, generator=generator)
+    deltas = torch.randn(count, 3, 4, generator=generator) / 5
+    boxes = ops.decode(proposals[:, None], deltas.double())
+    rules = Selection(0.3, 0.4, None, (1, 2), refine=False)
+    found, _ = select(image_that_scores(), proposals, scores, deltas, rules, room=0)
     expected = [
         (scores[row, k].item(), row, k)
         for k in (1, 2)
@@ -79,17 +100,15 @@ def test_plain_selection_is_per_class_nms(seed):
 
 
 def test_refining_averages_two_looks_and_lets_neighbours_vote():
-    boxes = (
-        torch.tensor([[0, 0, 10, 10], [2, 0, 12, 10], [50, 50, 60, 60]])
-        .double()[:, None]
-        .repeat(1, 2, 1)
-    )
+    boxes = torch.tensor([[0, 0, 10, 10], [2, 0, 12, 10], [50, 50, 60, 60]]).double()
     scores = torch.tensor([[0.2, 0.8], [0.7, 0.3], [0.9, 0.1]])
 
-    def rescore(boxes, classes):
-        return torch.tensor([1.0, 0.3, 0.1]), boxes + 1
+    def score_again(_):
+        by_a_pixel = torch.tensor([0.1, 0.1, 0, 0]).expand(3, 2, 4)
+        return Scores(torch.tensor([[0, 1], [0.7, 0.3], [0.9, 0.1]]).log(), by_a_pixel)
 
-    found = select(scores, boxes, rescore, Selection(0.5, 0.3, None, (1,), refine=True))
+    rules = Selection(0.5, 0.3, None, (1,), refine=True)
+    found, _ = select(image_that_scores(score_again), boxes, scores, torch.zeros(3, 2, 4), rules, 0)
     np.testing.assert_allclose(found.scores, [0.9])
     np.testing.assert_allclose(
         found.boxes, [[1.5, 1, 11.5, 11]], atol=1e-6

@@ -15,7 +15,7 @@ from roicli import Detector
 from roicli.converting.families import FAMILIES
 from roicli.model.resizing import resize, scale_photo
 from roicli.model.storage import load_weights
-from roicli.training.calibrate import SAMPLES
+from roicli.speed.calibrate import SAMPLES
 
 BOXES = np.array([[11.0, 7, 190, 120], [100, 60, 333, 211], [0, 0, 333, 211], [200, 150, 231, 170]])
 IMAGE = picture(333, 211)
@@ -65,6 +65,14 @@ def test_class_names(cli):
     assert load_weights(Path("w")).spec.classes == ("__background__", "fox", "owl", "elk")
     Path("config.pickle").unlink()
     assert "--class-names" in cli("convert", "model.hdf5", "-o", "w").err
+    named = ("convert", "model.hdf5", "-o", "w", "--class-names", "a,b,c")
+    assert "--anchor-ratios" in cli(*named).err
+    assert cli(*named, "--anchor-ratios", "1:1,0.5:2,4").code == 0
+    assert load_weights("w").spec.rpn.anchors[:3] == (
+        (-64, -64, 64, 64),
+        (-32, -128, 32, 128),
+        (-32, -128, 32, 128),
+    )
     checkpoint = classic.save_torch("ruotianluo", classic.make_layers("ruotianluo", classes=21))
     assert "PASCAL VOC" in cli("convert", checkpoint, "-o", "w").err
     assert (
@@ -129,7 +137,7 @@ def run_onnx(cli, weights, pool, image, boxes):
     assert cli("export", "-o", "m.onnx", *choice).code == 0
     onnx.checker.check_model("m.onnx", full_check=True)
     detector = Detector(weights, pool=pool, precision="fp32", device="cpu", size=211)
-    scaled = scale_photo(detector.read(image), detector.preprocessing)
+    scaled = scale_photo(detector.read(image), detector.preprocessing, 16)
     session = onnxruntime.InferenceSession("m.onnx")
     notes = {
         name: json.loads(text) for name, text in session.get_modelmeta().custom_metadata_map.items()

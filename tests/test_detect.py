@@ -12,7 +12,7 @@ from tiny import photo, picture, tiny_weights, write
 from roicli import Detector, InputError, detection_record
 from roicli.choices import POOL_MODES
 from roicli.model.storage import save_weights
-from roicli.training.calibrate import SAMPLES
+from roicli.speed.calibrate import SAMPLES
 
 ONE, OTHER = [10, 10, 60, 50], [30, 20, 110, 80]
 

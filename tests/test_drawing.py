@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from roicli.writing.drawing import Labels
+from roicli.results.drawing import Labels
 
 
 def label_pixels(text):

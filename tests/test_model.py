@@ -9,19 +9,19 @@ import numpy as np
 import pytest
 import torch
 import torchvision
+from PIL import Image, ImageDraw
 from safetensors.torch import save_file
 from tiny import photo, picture, random_layers, tiny_weights, write
 from torch.nn import functional
 
 from roicli import Detector, UsageError
-from roicli.model import hardware
-from roicli.model.hardware import choose_precision, has_int8
-from roicli.model.imagenet import FEATURE_INDICES, imagenet_layers
-from roicli.model.network import halve
-from roicli.model.spec import CONVS
+from roicli.model.backbones.vgg16 import CONVS, FEATURE_INDICES, VGG16
 from roicli.model.storage import load_weights, read_tensors, save_weights, write_tensors
 from roicli.model.weights import Factor, digest, multiplied_out
-from roicli.training.calibrate import SAMPLES
+from roicli.speed import threads
+from roicli.speed.calibrate import SAMPLES
+from roicli.speed.hardware import choose_precision, has_int8
+from roicli.speed.int8 import Int8MaxPool, Quantised
 
 CPU = torch.device("cpu")
 BOXES = [[5, 5, 60, 70], [40, 20, 128, 96], [70, 60, 90, 80]]
@@ -80,7 +80,7 @@ def test_two_factors_are_their_product():
 def test_uint8_halving_is_max_pooling(size, ceil):
     maps = torch.randint(256, (1, 4, *size), generator=torch.Generator().manual_seed(0))
     assert torch.equal(
-        halve(maps.to(torch.uint8), ceil).float(),
+        Int8MaxPool(ceil)(Quantised(maps.to(torch.uint8), 1.0)).float(),
         functional.max_pool2d(maps.float(), 2, ceil_mode=ceil),
     )
 
@@ -109,14 +109,13 @@ def test_auto_stays_near_fp32_with_the_shipped_weights(pool, device):
 def test_int8_does_not_saturate_without_vnni():
     script = """
 import torch
-from roicli.model import hardware
-from roicli.model.hardware import int8_weight_limit
-from roicli.model.int8 import Grid, Int8Layer
+from roicli.speed.hardware import int8_weight_limit
+from roicli.speed.int8 import Int8Layer, Quantised
 from roicli.model.weights import Factor
 factors = (Factor(torch.ones(16, 64, 3, 3), torch.zeros(16)),)
-layer = Int8Layer(factors, Grid(1.0, 0), [1.0], True, int8_weight_limit())
+layer = Int8Layer(factors, [1.0], int8_weight_limit(), float_output=True)
 maps = torch.full((1, 8, 8, 64), 255, dtype=torch.uint8).permute(0, 3, 1, 2)
-print(round(float(layer(maps)[0, 0, 4, 4])))
+print(round(float(layer(Quantised(maps, 1.0))[0, 0, 4, 4])))
 """
     ran = subprocess.run(
         [sys.executable, "-c", script],
@@ -143,11 +142,12 @@ def test_int8_is_chosen_only_where_it_was_measured_to_agree():
 def test_a_containers_quota_limits_the_threads(monkeypatch):
     chosen = []
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
-    monkeypatch.setattr(torch, "set_num_threads", chosen.append)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
     for quota in ("250000 100000", "max 100000"):
-        monkeypatch.setattr(hardware, "_CPU_QUOTA", write("cpu.max", quota))
-        hardware.keep_to_allowed_cores()
+        monkeypatch.setattr(threads, "_CPU_QUOTA", write("cpu.max", quota))
+        threads._cores_granted.cache_clear()
+        chosen.append(threads.allowed_cores())
+    threads._cores_granted.cache_clear()
     assert chosen == [3, 8]
 
 
@@ -170,14 +170,14 @@ def test_lanes_give_what_one_image_at_a_time_gives(device):
 
 def test_out_of_memory_shrinks_the_chunk(tiny, monkeypatch):
     detector = Detector(tiny, precision="fp32")
-    expected, embed = detector.detect(picture()).regions.logits, detector.network.embed
+    expected, forward = detector.detect(picture()).regions.logits, detector.model.head.forward
 
     def scarce(pooled):
         if len(pooled) > 3:
             raise torch.OutOfMemoryError
-        return embed(pooled)
+        return forward(pooled)
 
-    monkeypatch.setattr(detector.network, "embed", scarce)
+    monkeypatch.setattr(detector.model.head, "forward", scarce)
     np.testing.assert_allclose(detector.detect(picture()).regions.logits, expected, atol=1e-5)
 
 
@@ -211,7 +211,7 @@ def save_backbone(path, seed):
 def test_a_borrowed_backbone_is_checked_and_asked_for(cli):
     right, wrong = save_backbone("right.safetensors", 0), save_backbone("wrong.safetensors", 1)
     weights = replace(
-        tiny_weights().with_layers(imagenet_layers(CONVS, right)), borrowed=frozenset(CONVS)
+        tiny_weights().with_layers(VGG16.pretrained(CONVS, right)), borrowed=frozenset(CONVS)
     )
     save_weights(weights, Path("w.safetensors"))
     assert not any(
@@ -242,7 +242,9 @@ def test_a_borrowed_backbone_is_checked_and_asked_for(cli):
             lambda tensors, header: tensors.update({"fc7.0.weight": torch.zeros(32, 5)}),
             "fc7 has shape",
         ),
-        (lambda tensors, header: header.update(format_version=2), "newer roicli"),
+        (lambda tensors, header: header["spec"].update(nms="0.3"), "nms"),
+        (lambda tensors, header: header["spec"].update(backbone="resnet"), "newer roicli"),
+        (lambda tensors, header: header.update(format_version=3), "newer roicli"),
         (lambda tensors, header: header["spec"].update(classes=[]), "starting point"),
     ],
 )
@@ -257,6 +259,40 @@ def test_damaged_or_untrained_weights_never_score(tiny, damage, message):
 def test_a_truncated_weights_file_is_named(tiny):
     with pytest.raises(UsageError, match=r"cut\.safetensors: not a whole"):
         Detector(write("cut.safetensors", tiny.read_bytes()[:-100]))
+
+
+def test_a_half_downloaded_weights_file_is_refused(tiny):
+    with pytest.raises(UsageError, match="checksum"):
+        Detector(write("half.safetensors", tiny.read_bytes()[:-5000] + bytes(5000)))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_loaded_model_does_not_depend_on_its_file(tiny, precision):
+    path = write("w.safetensors", tiny.read_bytes())
+    detector = Detector(path, precision=precision)
+    before = detector.detect(picture(), BOXES).regions.logits
+    with path.open("r+b") as stream:
+        stream.write(bytes(path.stat().st_size))
+    np.testing.assert_array_equal(detector.detect(picture(), BOXES).regions.logits, before)
+
+
+@needs_int8
+@pytest.mark.parametrize("kind", ["text", "lines", "one word"])
+def test_int8_features_of_print_agree_with_fp32s_as_a_photos_do(kind):
+    page, rng = Image.new("RGB", (400, 300), "white"), np.random.default_rng(0)
+    pen = ImageDraw.Draw(page)
+    for top in range(5, 290, 14):
+        if kind == "text":
+            pen.text((5, top), "".join(rng.choice(list("region  proposal"), 70)), "black")
+        elif kind == "lines":
+            pen.line(rng.integers(0, 400, 4).tolist(), "black", 2)
+    pen.text((120, 120), "Invoice", "black", font_size=20)
+    boxes = [[10, 10, 200, 150], [100, 100, 390, 290], [0, 0, 400, 300]]
+    exact, quick = (
+        Detector(precision=precision, size=300, device="cpu").features(page, boxes).features
+        for precision in ("fp32", "int8")
+    )
+    assert np.linalg.norm(exact - quick) < 0.08 * np.linalg.norm(exact)
 
 
 def test_info_describes_the_weights(cli, tiny):

@@ -9,7 +9,10 @@ import torchvision
 
 import roicli
 from roicli.choices import POOL_MODES
-from roicli.ops.pooling import Pooler, bin_cells
+from roicli.model.pooling import RoIPooling
+from roicli.ops.boxes import as_rois as of_one_image
+from roicli.ops.pooling import bin_cells
+from roicli.speed.pooling import QuickPooling
 
 LOOPS = {
     "pool": slow.roi_pool,
@@ -30,6 +33,10 @@ def random_case(seed, count=12):
     cells = corners.sort(1).values.flatten(1)
     cells[0, 2:] = cells[0, :2] + 0.2
     return torch.randn(2, 3, height, width, generator=generator), cells
+
+
+def quickly(maps, mode, cells):
+    return QuickPooling(RoIPooling(mode, 1))(maps, of_one_image([cells]))
 
 
 def as_rois(cells):
@@ -56,7 +63,7 @@ def test_stand_ins_give_torchvisions_values(seed):
     quantised = (maps * 40 + 128).clamp(0, 255).to(torch.uint8)
 
     def ours(source, mode):
-        return Pooler(source[0], mode, native=False)(cells).permute(0, 3, 1, 2)
+        return quickly(source, mode, cells)
 
     assert torch.equal(ours(maps, "pool"), ops.roi_pool(maps, [cells], 7))
     assert torch.equal(ours(quantised, "pool").float(), ops.roi_pool(quantised.float(), [cells], 7))
@@ -103,7 +110,7 @@ def test_training_stand_in_has_torchvisions_gradient_in_bf16():
     maps = values.view(2, 10, 12).bfloat16().requires_grad_()
     exact = maps.detach().float().requires_grad_()
     cells = torch.tensor([[0, 0, 11, 9.0], [2.2, 1, 8, 4]])
-    Pooler(maps, "pool", native=False)(cells).sum().backward()
+    quickly(maps[None], "pool", cells).sum().backward()
     torchvision.ops.roi_pool(exact[None], [cells], 7).sum().backward()
     assert torch.equal(maps.grad.float(), exact.grad)
 

@@ -15,14 +15,15 @@ from torch.nn import functional
 
 from roicli import Detector
 from roicli.choices import POOL_MODES
-from roicli.model.imagenet import FEATURE_INDICES
-from roicli.model.layers import FloatLayer
-from roicli.model.spec import CONVS, Preprocessing
+from roicli.model.backbones.vgg16 import CONVS, FEATURE_INDICES
+from roicli.model.layers import as_module
+from roicli.model.spec import Preprocessing, Spec
 from roicli.model.storage import load_weights, save_weights
 from roicli.model.weights import Factor, digest, multiplied_out
 from roicli.reading.datasets.load import load_dataset
-from roicli.training import compress, factorise, losses, targets
-from roicli.training.start import adapt
+from roicli.speed import compress, factorise
+from roicli.training import losses, targets
+from roicli.training.adapt import adapt
 from roicli.training.trainer import Recipe, Trainer
 from roicli.training.views import make_view
 
@@ -151,7 +152,7 @@ def test_mining_weighs_regions_by_the_heads_scores_and_adds_their_moved_boxes(mo
     seen = []
 
     def spy(regions, *labels_and_hardness):
-        seen.append((regions, labels_and_hardness[-1]))
+        seen.append((regions, labels_and_hardness[-2]))
         return targets.region_targets(regions, *labels_and_hardness)
 
     monkeypatch.setattr(losses, "region_targets", spy)
@@ -185,12 +186,12 @@ def test_known_classes_and_new_anchors_start_from_the_old_ones():
         np.testing.assert_allclose(values[:2], [background, dog], atol=1e-5)
 
     def first_cells_boxes(scene):
-        network = scene.encoded.network
-        logits, deltas = network.rpn(scene.encoded.maps)
+        rpn = scene.encoded.model.rpn
+        _, (logits,), (deltas,) = rpn(scene.encoded.maps)
         return np.array(
             [
                 [logits[row], *slow.decode(anchor, deltas[row].tolist())]
-                for row, anchor in enumerate(network.spec.rpn.anchors)
+                for row, anchor in enumerate(rpn.settings.anchors)
             ]
         )
 
@@ -319,7 +320,7 @@ def test_a_separable_convolution_is_recovered():
         whole, inputs, functional.conv2d(inputs, whole.weight, whole.bias, padding=1), 2
     )
     expected = functional.conv2d(fresh, whole.weight, whole.bias, padding=1)
-    assert (FloatLayer(fitted, relu=False)(fresh) - expected).norm() < 0.01 * expected.norm()
+    assert (as_module(fitted)(fresh) - expected).norm() < 0.01 * expected.norm()
 
 
 def test_matrices_are_factorised_optimally():
@@ -333,10 +334,8 @@ def test_matrices_are_factorised_optimally():
         rtol=0,
     )
     inputs = torch.randn(200, 3) @ torch.randn(3, 20) + 1  # they vary in three directions only
-    fitted = FloatLayer(factorise.factorise_matrix(layer, inputs, 3), relu=False)
-    torch.testing.assert_close(
-        fitted(inputs), FloatLayer(layer, relu=False)(inputs), atol=1e-2, rtol=0
-    )
+    fitted = as_module(factorise.factorise_matrix(layer, inputs, 3))
+    torch.testing.assert_close(fitted(inputs), as_module(layer)(inputs), atol=1e-2, rtol=0)
 
 
 @pytest.mark.parametrize("augment", [False, True])
@@ -344,7 +343,7 @@ def test_boxes_follow_their_objects_through_flips_and_crops(augment):
     shapes_dataset("data", train=1)
     (example,) = load_dataset(Path("data"), "train", ()).examples
     for seed in range(20):
-        view = make_view(example, Preprocessing(short_side=192), augment, seed)
+        view = make_view(example, Spec(preprocessing=Preprocessing(short_side=192)), augment, seed)
         for (left, top, right, bottom), label in zip(
             view.boxes.round().long().tolist(), view.labels.tolist(), strict=True
         ):
@@ -363,9 +362,9 @@ def test_targets_follow_the_papers_rules(seed):
         [[slow.iou(box, truth) for truth in truths.tolist()] for box in boxes.tolist()]
     )
     for chosen, (high, low), classes in (
-        (targets.anchor_targets(boxes, truths, NO_BOXES), (0.7, 0.3), [1, 1, 1]),
+        (targets.anchor_targets(boxes, truths, NO_BOXES, None), (0.7, 0.3), [1, 1, 1]),
         (
-            targets.region_targets(boxes, truths, labels, NO_BOXES, torch.ones(600)),
+            targets.region_targets(boxes, truths, labels, NO_BOXES, torch.ones(600), None),
             (0.5, 0.5),
             [1, 2, 3],
         ),
@@ -391,14 +390,14 @@ from pathlib import Path
 from roicli.model.storage import load_weights
 from roicli.reading.datasets.load import load_dataset
 from roicli.training.processes import joined
-from roicli.training.start import adapt
+from roicli.training.adapt import adapt
 from roicli.training.trainer import Recipe, Trainer
 dataset = load_dataset(Path("data"), "train", ())
 with joined(torch.device("cpu")) as device:
     recipe = Recipe(1, batch_size=4, tune_from="conv5_1", precision="fp32")
     trainer = Trainer(adapt(load_weights(Path(sys.argv[1])), dataset, 0), dataset, recipe, device)
     trainer.backpropagate(0, trainer.views(0))
-    gradients = [parameter.grad for parameter in trainer.network.parameters()]
+    gradients = [parameter.grad for parameter in trainer.model.parameters()]
     torch.save(gradients, f"gradients{os.environ.get('RANK', '')}")
 # A thread of gloo's that outlives the group aborts the process now and then as it exits.
 threads = [name.read_text() for name in Path("/proc/self/task").glob("*/comm")]

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from roicli.model.spec import CONVS, Pooling, Preprocessing, Rpn, Spec
+from roicli.model.backbones.vgg16 import CONVS
+from roicli.model.spec import Pooling, Preprocessing, RpnSettings, Spec
 from roicli.model.weights import Factor, Weights
 
 CLASSES = ("__background__", "cat", "dog")
@@ -43,7 +44,7 @@ def tiny_weights(channels=8, hidden=32):
         CLASSES,
         preprocessing=Preprocessing(short_side=96, long_side_cap=160),
         pooling=Pooling(),
-        rpn=Rpn(ANCHORS, after_nms=20),
+        rpn=RpnSettings(ANCHORS, after_nms=20),
         refine=True,
     )
     return Weights(

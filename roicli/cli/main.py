@@ -14,7 +14,7 @@ import typer
 
 from roicli.cli import convert, detect, evaluate, features, inspect, train
 from roicli.errors import InputError, UsageError
-from roicli.model.memory import reuse_freed_memory
+from roicli.speed.memory import tune_process_memory
 from roicli.writing.terminal import say, showing_reports
 
 # Plain help: the boxed kind takes longer to import than everything else that --help needs.
@@ -92,7 +92,7 @@ def expand_wildcards(argument: str) -> list[str]:
 
 
 def main() -> None:
-    reuse_freed_memory()
+    tune_process_memory()
     gc.set_threshold(200_000)  # importing torch makes many objects and no garbage
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):

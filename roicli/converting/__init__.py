@@ -1,1 +1,1 @@
-"""Other projects' checkpoints in, and ONNX out."""
+"""Classic checkpoints: reading them, and the box rules that their models keep."""

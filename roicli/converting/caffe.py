@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
-
-from roicli.results.types import Array
+from numpy.typing import NDArray
 
 _OLD_DIMENSIONS = ("num", "channels", "height", "width")
 # Each field's name, number and type; a type in brackets is repeated. `data` is really packed
@@ -25,14 +24,14 @@ _MESSAGES = {
 }
 
 
-def read_blobs(path: Path) -> dict[str, list[Array]]:
+def read_blobs(path: Path) -> dict[str, list[NDArray[np.float32]]]:
     """Each layer that has blobs, by name. Raises ValueError on damage."""
     layers = _read_only_blobs(path)
     # Copied only now that the parsed file is freed, which keeps memory at twice the file's size.
     return {name: [blob.copy() for blob in layers.pop(name)] for name in list(layers)}
 
 
-def _read_only_blobs(path: Path) -> dict[str, list[Array]]:
+def _read_only_blobs(path: Path) -> dict[str, list[NDArray[np.float32]]]:
     try:
         net = _net_class().FromString(path.read_bytes())
     except DecodeError as error:
@@ -44,7 +43,7 @@ def _read_only_blobs(path: Path) -> dict[str, list[Array]]:
     }
 
 
-def _values(blob: Any) -> Array:
+def _values(blob: Any) -> NDArray[np.float32]:
     shape = list(blob.shape.dim) or [getattr(blob, name) or 1 for name in _OLD_DIMENSIONS]
     return np.frombuffer(b"".join(blob.data), "<f4").reshape(shape)
 

@@ -15,13 +15,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from roicli.converting.caffe import read_blobs
 from roicli.environment import temporary_environment
 from roicli.errors import UsageError
 from roicli.extras import require
-from roicli.results.types import Array
 
 _TF_SUFFIX = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
 _TF_VARIABLE = re.compile(r"(.+)/(weights|biases)")
@@ -69,7 +69,7 @@ def _is_tf_table(path: Path) -> bool:
         return stream.read() == bytes.fromhex("57fb808b247547db")
 
 
-def _from_tensorflow_layout(array: Array) -> Tensor:
+def _from_tensorflow_layout(array: NDArray[np.float32]) -> Tensor:
     tensor = torch.from_numpy(np.array(array, np.float32))
     return tensor.permute({4: (3, 2, 0, 1), 2: (1, 0)}.get(tensor.ndim, tuple(range(tensor.ndim))))
 

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from roicli.model.imagenet import FEATURE_INDICES
-from roicli.model.spec import CONVS, RPN_LAYERS, BoxCoding, Pooling, Preprocessing, Rpn
+from roicli.model.backbones.vgg16 import CONVS, FEATURE_INDICES
+from roicli.model.spec import RPN_LAYERS, BoxCoding, Pooling, Preprocessing, RpnSettings
 
 Anchors = tuple[tuple[float, ...], ...]
+AnchorRatio = float | Sequence[float]
 Keys = dict[str, tuple[str, ...]]
 _ALL = 10**9
 _RATIOS = (0.5, 1.0, 2.0)
@@ -27,7 +28,7 @@ class Family:
     preprocessing: Preprocessing
     pool: Pooling
     coding: BoxCoding
-    rpn: Rpn | None = None
+    rpn: RpnSettings | None = None
     anchors: Callable[[Sequence[float]], Anchors] | None = None
     anchor_sizes: tuple[float, ...] = (128, 256, 512)
     objectness: str = "halves"
@@ -79,15 +80,24 @@ def _exact_anchors(centre: float, ratios: Sequence[float]) -> Callable[[Sequence
     )
 
 
+def keras_anchor_shapes(ratios: Sequence[AnchorRatio]) -> list[tuple[float, ...]]:
+    """Multiples of a size for width and height. A lone number is height / width at equal area."""
+    return [
+        tuple(ratio) if isinstance(ratio, Sequence) else (ratio**-0.5, ratio**0.5)
+        for ratio in ratios
+    ]
+
+
 def _keras_anchors(shapes: Sequence[Sequence[float]]) -> Callable[[Sequence[float]], Anchors]:
     return lambda sizes: _centred(0, [(size * w, size * h) for size in sizes for w, h in shapes])
 
 
 def _with_keras_config(family: Family, config: dict[str, Any]) -> Family:
+    red, green, blue = map(float, config["img_channel_mean"])
     rules = replace(
         family.preprocessing,
         short_side=int(config["im_size"]),
-        mean=tuple(map(float, config["img_channel_mean"])),
+        mean=(red, green, blue),
         std=(float(config["img_scaling_factor"]),) * 3,
     )
     return replace(
@@ -131,7 +141,7 @@ _CAFFE_RPN = "rpn_conv/3x3 rpn_cls_score rpn_bbox_pred"
 _TF_KEYS = _keys(
     [f"{name[:5]}/{name}" for name in CONVS], _CAFFE_RPN, "fc6 fc7 cls_score bbox_pred"
 )
-_NO_MINIMUM = Rpn((), before_nms=6000, min_size=0)
+_NO_MINIMUM = RpnSettings((), before_nms=6000, min_size=0)
 
 _KERAS = Family(
     "keras",
@@ -143,7 +153,7 @@ _KERAS = Family(
     Preprocessing(long_side_cap=None, resize="opencv-cubic"),
     _pooling("keras-resize"),
     BoxCoding(whole_cells=True),
-    Rpn((), before_nms=_ALL, min_size=16),
+    RpnSettings((), before_nms=_ALL, min_size=16),
     objectness="sigmoid",
     flattens_channels_first=False,
     background_last=True,
@@ -188,7 +198,7 @@ _CHENYUNTC = Family(
     Preprocessing(resize="skimage-linear"),
     _pooling("pool"),
     BoxCoding(),
-    Rpn((), before_nms=6000, min_size=16, min_size_in_photo_pixels=True),
+    RpnSettings((), before_nms=6000, min_size=16, min_size_in_photo_pixels=True),
     _exact_anchors(8, _RATIOS),
     objectness="pairs",
     y_first=True,
@@ -227,7 +237,9 @@ FAMILIES = {
         _CAFFE_PIXELS,
         _pooling("pool"),
         replace(_PLUS_ONE, delta_scales=_FOLDED_IN),
-        Rpn((), before_nms=6000, nms_extra_width=1, min_size=16, min_size_in_photo_pixels=True),
+        RpnSettings(
+            (), before_nms=6000, nms_extra_width=1, min_size=16, min_size_in_photo_pixels=True
+        ),
         _caffe_anchors,
     ),
     "ruotianluo": _RUOTIANLUO,
@@ -252,7 +264,7 @@ FAMILIES = {
             "rgb", (0, 0, 0), (255, 255, 255), long_side_cap=None, resize="pillow-cubic"
         ),
         pool=_pooling("pool", stretch_to_map=True),
-        rpn=Rpn((), before_nms=3000, min_size=16),
+        rpn=RpnSettings((), before_nms=3000, min_size=16),
         anchors=_exact_anchors(0, _RATIOS[::-1]),
         y_first=False,
         when=lambda notes: not notes,

@@ -84,9 +84,7 @@ def evaluate(
 
             if proposals:
                 dataset = with_proposals(dataset, Path(proposals), box_format)
-            model = LoadedModel(
-                _path(weights), _path(backbone), device=device, precision=precision, **options
-            )
+            model = LoadedModel(weights, backbone, device=device, precision=precision, **options)
             evaluation, report = _of_model(model.detector, dataset, renames, jobs)
         if plot:
             plot_curves(evaluation.curves, Path(plot))
@@ -163,7 +161,3 @@ def _as_predictions(result: Result, match: ClassMatch) -> Predictions:
     found = result.detections
     labels = match.labels(found.labels.tolist())
     return Predictions(found.boxes.round(2), labels, found.scores.astype(float).round(6))
-
-
-def _path(file: File | None) -> Path | None:
-    return Path(file) if file else None

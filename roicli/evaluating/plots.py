@@ -6,9 +6,9 @@ from pathlib import Path
 from roicli.errors import UsageError
 from roicli.evaluating.metrics import Curve
 from roicli.extras import require
-from roicli.files import check_output_file, replacing
+from roicli.files import SIGNATURE, check_output_file, replacing
 from roicli.text import printable
-from roicli.writing.ownership import SIGNATURE, check_signed
+from roicli.writing.ownership import check_signed
 
 _CREATOR_FIELD = {".png": "Software", ".svg": "Creator", ".pdf": "Creator"}
 

@@ -1,1 +1,1 @@
-"""The network, its weights file and the ways to run it."""
+"""Faster R-CNN as plain PyTorch modules, and its weights file. Start at `faster_rcnn.py`."""

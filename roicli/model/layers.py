@@ -1,53 +1,61 @@
-"""A layer in floating point: whole or factorised, convolution or matrix, trainable."""
+"""Stored layers as torch's own modules, and back."""
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from roicli.model.weights import Factor, Layer
 
 
-class FloatFactor(nn.Module):
-    def __init__(self, factor: Factor, dtype: torch.dtype) -> None:
-        super().__init__()
-        weight = factor.float_weight().to(dtype)
-        if weight.ndim == 4:
-            weight = weight.contiguous(memory_format=torch.channels_last)
-        self.weight = nn.Parameter(weight, requires_grad=False)
-        self.bias = None if factor.bias is None else nn.Parameter(factor.bias.to(dtype), False)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        if not torch.is_autocast_enabled(inputs.device.type):
-            inputs = inputs.to(self.weight.dtype)
-        if self.weight.ndim == 2:
-            return functional.linear(inputs, self.weight, self.bias)
-        return functional.conv2d(inputs, self.weight, self.bias, padding=same_padding(self.weight))
+def as_module(layer: Layer, dtype: torch.dtype = torch.float32) -> nn.Module:
+    """An `nn.Conv2d` or `nn.Linear`; for a factorised layer, an `nn.Sequential` of two."""
+    factors = [_factor_module(factor, dtype) for factor in layer]
+    return factors[0] if len(factors) == 1 else nn.Sequential(*factors)
 
 
-class FloatLayer(nn.Module):
-    output_scale = 1.0  # what one unit of the output is worth; an int8 layer's differs
-
-    def __init__(self, layer: Layer, relu: bool, dtype: torch.dtype = torch.float32) -> None:
-        super().__init__()
-        self.factors = nn.Sequential(*(FloatFactor(factor, dtype) for factor in layer))
-        self.relu = relu
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        outputs: Tensor = self.factors(inputs)
-        return outputs.relu_() if self.relu else outputs
-
-    def snapshot(self) -> Layer:
-        """The present values, copied to the CPU."""
-
-        def copy(tensor: Tensor) -> Tensor:
-            return tensor.detach().to("cpu", torch.float32, copy=True).contiguous()
-
-        return tuple(
-            Factor(copy(factor.weight), None if factor.bias is None else copy(factor.bias))
-            for factor in self.factors
-            if isinstance(factor, FloatFactor)
-        )
+def factor_modules(module: nn.Module) -> list[nn.Module]:
+    return list(module) if isinstance(module, nn.Sequential) else [module]
 
 
-def same_padding(kernel: Tensor) -> list[int]:
-    return [kernel.shape[2] // 2, kernel.shape[3] // 2]
+def as_layer(module: nn.Module) -> Layer:
+    """A module's present values, copied to the CPU."""
+
+    def copied(tensor: Tensor) -> Tensor:
+        return tensor.detach().to("cpu", torch.float32, copy=True).contiguous()
+
+    return tuple(
+        Factor(**{name: copied(value) for name, value in factor.named_parameters()})
+        for factor in factor_modules(module)
+    )
+
+
+def unfreeze(module: nn.Module) -> None:
+    """Makes a module trainable, with its own copy of the values that it shared with its weights."""
+    for part in module.modules():
+        for name, shared in list(part.named_parameters(recurse=False)):
+            setattr(part, name, nn.Parameter(shared.detach().clone()))
+
+
+def in_float32(hidden: Tensor) -> Tensor:
+    """For the small output layers, which are never run in half precision: boxes need the digits."""
+    return hidden if torch.is_autocast_enabled(hidden.device.type) else hidden.float()
+
+
+def same_padding(kernel: Tensor) -> tuple[int, int]:
+    return kernel.shape[2] // 2, kernel.shape[3] // 2
+
+
+def _factor_module(factor: Factor, dtype: torch.dtype) -> nn.Module:
+    weight, has_bias = factor.float_weight().to(dtype), factor.bias is not None
+    outputs, inputs = weight.shape[:2]
+    module: nn.Conv2d | nn.Linear
+    # On the meta device no values are drawn, only to be replaced.
+    if weight.ndim == 2:
+        module = nn.Linear(inputs, outputs, has_bias, device="meta")
+    else:
+        kernel, padding = (weight.shape[2], weight.shape[3]), same_padding(weight)
+        module = nn.Conv2d(inputs, outputs, kernel, padding=padding, bias=has_bias, device="meta")
+        weight = weight.contiguous(memory_format=torch.channels_last)
+    module.weight = nn.Parameter(weight, requires_grad=False)
+    if factor.bias is not None:
+        module.bias = nn.Parameter(factor.bias.to(dtype), requires_grad=False)
+    return module

@@ -10,15 +10,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from roicli.errors import InputError
-from roicli.model.spec import STRIDE, Preprocessing
+from roicli.model.spec import Preprocessing
 from roicli.reading.images import Photo
 
 MAX_INPUT_PIXELS = 16_000_000
 
 
 @dataclass(frozen=True)
-class Scaled:
-    """(H, W, 3) RGB `pixels` in 0-255. A box in the photo times `scale` is a box in them."""
+class ScaledPhoto:
+    """A photo at the network's size: (H,W,3) RGB in 0-255. Its boxes are multiplied by `scale`."""
 
     pixels: Tensor
     scale: tuple[float, float]
@@ -41,27 +41,29 @@ def at_size(rules: Preprocessing, short_side: int | None) -> Preprocessing:
     return replace(rules, short_side=short_side, long_side_cap=cap)
 
 
-def scale_photo(photo: Photo, rules: Preprocessing, zoom: float | None = None) -> Scaled:
+def scale_photo(
+    photo: Photo, rules: Preprocessing, stride: int, zoom: float | None = None
+) -> ScaledPhoto:
     zoom = zoom or zoom_for(photo.hw, rules)
     # The two cubic rules come from code that truncates the longer side.
     truncates = rules.resize in ("pillow-cubic", "opencv-cubic")
     wanted = [int(side * zoom + 1e-9) if truncates else round(side * zoom) for side in photo.hw]
-    height, width = (max(side, STRIDE) for side in wanted)  # a sliver is stretched to one cell
+    height, width = (max(side, stride) for side in wanted)  # a sliver is stretched to one cell
     if height * width > MAX_INPUT_PIXELS:
         raise InputError(
             f"{photo.width}x{photo.height} would be scaled to {width}x{height}, over the limit of "
-            f"{MAX_INPUT_PIXELS // 10**6} megapixels; lower --size or use --tile"
+            f"{MAX_INPUT_PIXELS // 10**6} megapixels; lower `size=` or use `tile=True`"
         )
-    if min(wanted) < STRIDE:
-        return Scaled(
+    if min(wanted) < stride:
+        return ScaledPhoto(
             resize(photo.pixels, (height, width)),
             (width / photo.width, height / photo.height),
             photo.hw,
         )
     pixels = resize(photo.pixels, (height, width), rules.resize, zoom)
     if rules.resize in ("opencv-linear", "opencv-cubic"):
-        return Scaled(pixels, (zoom, zoom), photo.hw)
-    return Scaled(pixels, (width / photo.width, height / photo.height), photo.hw)
+        return ScaledPhoto(pixels, (zoom, zoom), photo.hw)
+    return ScaledPhoto(pixels, (width / photo.width, height / photo.height), photo.hw)
 
 
 def resize(

@@ -1,27 +1,35 @@
 """The weights file: safetensors, with the spec as JSON in its metadata (docs/weights.md)."""
 
 import json
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from roicli.errors import UsageError
-from roicli.files import replacing
-from roicli.model.imagenet import HUB_REPOSITORY, imagenet_layers
-from roicli.model.shapes import check_shapes
-from roicli.model.spec import Spec
-from roicli.model.weights import Factor, Layer, Weights, digest
+from roicli.files import Protected, check_output_file, locked, replacing
+from roicli.model.backbones import BACKBONES, backbone_of
+from roicli.model.shapes import ShapeCheck
+from roicli.model.spec import FCS, POOLED_SIZE, Spec
+from roicli.model.weights import Factor, Layer, Weights, digest, raw_bytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _PARTS = ("weight", "bias", "scale")
+Place = str | os.PathLike[str]
 
 
-def shipped_weights() -> Path:
-    """Inside the package once installed, beside it in a checkout."""
+def weights_file(weights: Place | None = None) -> Path:
+    """The file that `weights=` means. The shipped one is inside the package, or beside it."""
+    if weights is not None:
+        return Path(weights)
     package = Path(__file__).parents[1]
     root = package if (package / "weights").is_dir() else package.parent
     return root / "weights" / "voc.safetensors"
@@ -30,11 +38,11 @@ def shipped_weights() -> Path:
 def write_tensors(
     path: Path, kind: str, tensors: dict[str, Tensor], header: dict[str, Any]
 ) -> None:
-    header = {"kind": kind, "format_version": FORMAT_VERSION, **header}
+    on_cpu = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+    header = {"kind": kind, "format_version": FORMAT_VERSION, **header, "crc32": _crc32(on_cpu)}
     with replacing(path) as temporary:
         temporary.touch()
         usual_mode = temporary.stat().st_mode
-        on_cpu = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
         try:
             save_file(on_cpu, temporary, metadata={"roicli": json.dumps(header)})
         except SafetensorError as error:
@@ -42,31 +50,63 @@ def write_tensors(
         temporary.chmod(usual_mode)
 
 
-def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read_header(path: Path, kind: str) -> dict[str, Any]:
     if not path.is_file():
         raise UsageError(f"{path}: no such {kind} file")
     try:
         with safe_open(path, "pt") as stored:
             header = dict(json.loads((stored.metadata() or {})["roicli"]))
-            tensors = {key: stored.get_tensor(key) for key in stored.keys()}  # noqa: SIM118
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise UsageError(
             f"{path}: not a whole roicli {kind} file; `roicli convert` imports other checkpoints"
         ) from error
     if header.get("kind") != kind:
         raise UsageError(f"{path}: this is a {header.get('kind')} file, not a {kind} file")
-    if header.get("format_version") != FORMAT_VERSION:
+    if header.get("format_version") not in (1, FORMAT_VERSION):
         raise UsageError(f"{path}: format {header.get('format_version')} needs a newer roicli")
+    return header
+
+
+def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    header = read_header(path, kind)
+    # Copied, or they would change with the file.
+    tensors = {key: mapped.clone() for key, mapped in load_file(path).items()}
+    if "crc32" in header and header["crc32"] != _crc32(tensors):
+        raise UsageError(f"{path}: its values do not match its checksum; copy or download it again")
     return tensors, header
+
+
+def _crc32(tensors: dict[str, Tensor]) -> int:
+    checksum = 0
+    for key in sorted(tensors):
+        checksum = zlib.crc32(raw_bytes(tensors[key]), checksum)
+    return checksum
+
+
+@contextmanager
+def weights_output(path: Path, read: Protected) -> Iterator[None]:
+    """Holds `path` for a run that will write weights there. Only other weights may be replaced."""
+    check_output_file(path)
+    read.check(path)
+    if path.is_file() and path.stat().st_size:
+        try:
+            read_header(path, "weights")
+        except UsageError:
+            raise UsageError(
+                f"{path} is not a roicli weights file, so it will not be replaced; remove it, or "
+                "choose another output"
+            ) from None
+    with locked(path):
+        yield
 
 
 def save_weights(weights: Weights, path: Path) -> None:
     write_tensors(path, "weights", *pack(weights))
 
 
-def load_weights(path: Path | None = None, backbone: Path | None = None) -> Weights:
-    """The weights at `path` (default: the shipped ones), with any ImageNet layers filled in."""
-    path = path or shipped_weights()
+def load_weights(weights: Place | None = None, backbone: Place | None = None) -> Weights:
+    """A file's weights (by default the shipped ones), with any borrowed layers filled in."""
+    path = weights_file(weights)
     return unpack(*read_tensors(path, "weights"), path, backbone)
 
 
@@ -83,7 +123,7 @@ def pack(weights: Weights) -> tuple[dict[str, Tensor], dict[str, Any]]:
         name: {
             "factors": [list(factor.weight.shape) for factor in layer],
             "ranges": weights.ranges.get(name),
-            "imagenet_digest": digest(layer) if name in weights.borrowed else None,
+            "pretrained_digest": digest(layer) if name in weights.borrowed else None,
         }
         for name, layer in weights.layers.items()
     }
@@ -91,29 +131,54 @@ def pack(weights: Weights) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 
 def unpack(
-    tensors: dict[str, Tensor], header: dict[str, Any], path: Path, backbone: Path | None
+    tensors: dict[str, Tensor], header: dict[str, Any], path: Path, backbone: Place | None
 ) -> Weights:
     try:
-        entries = header["layers"]
-        borrowed = frozenset(name for name, entry in entries.items() if entry["imagenet_digest"])
-        imagenet = imagenet_layers(borrowed, backbone) if borrowed else {}
-        if any(digest(imagenet[name]) != entries[name]["imagenet_digest"] for name in borrowed):
-            raise UsageError(
-                f"{path} was trained on another VGG16 than {backbone or HUB_REPOSITORY}; "
-                "pass the one it was trained on as --backbone"
-            )
+        spec, entries = msgspec.convert(header["spec"], Spec), header["layers"]
+        if spec.backbone not in BACKBONES:
+            raise UsageError(f"{path}: its backbone, {spec.backbone}, needs a newer roicli")
+        key = "imagenet_digest" if header["format_version"] == 1 else "pretrained_digest"
+        digests = {name: entry[key] for name, entry in entries.items() if entry[key]}
+        borrowed = _borrowed_layers(spec, digests, path, backbone) if digests else {}
         layers = {
-            name: imagenet.get(name) or _layer(tensors, name, len(entry["factors"]))
+            name: borrowed.get(name) or _layer(tensors, name, len(entry["factors"]))
             for name, entry in entries.items()
         }
         ranges = {name: entry["ranges"] for name, entry in entries.items() if entry["ranges"]}
-        weights = Weights(Spec.from_dict(header["spec"]), layers, ranges, borrowed)
-        check_shapes(weights)
+        check_shapes(spec, ShapeCheck(layers))
     except KeyError as error:
         raise UsageError(f"{path}: damaged weights file: {error} is missing") from error
-    except (TypeError, ValueError, AttributeError) as error:
+    except (TypeError, ValueError, AttributeError, msgspec.ValidationError) as error:
         raise UsageError(f"{path}: damaged weights file: {error}") from error
-    return weights
+    return Weights(spec, layers, ranges, frozenset(borrowed))
+
+
+def check_shapes(spec: Spec, check: ShapeCheck) -> None:
+    """Raises ValueError naming the first layer that is missing or misshapen."""
+    channels = backbone_of(spec).channels(check)
+    if spec.rpn:
+        hidden, anchors = check.convolution("rpn_conv", channels), len(spec.rpn.anchors)
+        check.pointwise("rpn_score", hidden, anchors)
+        check.pointwise("rpn_delta", hidden, 4 * anchors)
+    width = channels * POOLED_SIZE**2
+    for name in FCS:
+        width = check.linear(name, width)
+    if spec.classes:
+        check.linear("cls_score", width, len(spec.classes))
+        check.linear("bbox_pred", width, 4 * len(spec.classes))
+
+
+def _borrowed_layers(
+    spec: Spec, digests: dict[str, str], path: Path, own_copy: Place | None
+) -> dict[str, Layer]:
+    backbone = backbone_of(spec)
+    layers = backbone.pretrained(digests, Path(own_copy) if own_copy else None)
+    if any(digest(layers[name]) != wanted for name, wanted in digests.items()):
+        raise UsageError(
+            f"{path} was trained on another {backbone.title} than "
+            f"{own_copy or backbone.hub_file.repository}; pass that one as `backbone=`"
+        )
+    return layers
 
 
 def _layer(tensors: dict[str, Tensor], name: str, factor_count: int) -> Layer:

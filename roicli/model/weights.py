@@ -41,9 +41,10 @@ Layer = tuple[Factor, ...]
 
 @dataclass(frozen=True)
 class Weights:
-    """`ranges` holds, for each layer, the largest magnitude expected out of each factor.
+    """A model's settings and values, as a weights file holds them.
 
-    `borrowed` layers are ImageNet's own: a file records their digest and not their tensors.
+    `ranges` has, for each layer, the largest magnitude expected out of each factor. `borrowed`
+    layers are the pretrained backbone's own: a file records their digest and not their tensors.
     """
 
     spec: Spec
@@ -55,7 +56,7 @@ class Weights:
         return replace(self, layers=self.layers | changed, borrowed=self.borrowed - set(changed))
 
     def quantised(self) -> Self:
-        """A quarter of the size. The small output layers and ImageNet's own stay as they are."""
+        """A quarter of the size. The small output layers and the borrowed ones stay as they are."""
         names = [name for name in self.layers if name not in (*OUTPUT_LAYERS, *self.borrowed)]
         return self.with_layers(
             {name: tuple(f.quantised() for f in self.layers[name]) for name in names}
@@ -85,8 +86,12 @@ def digest(*layers: Layer) -> str:
     for factor in (factor for layer in layers for factor in layer):
         for tensor in (factor.weight, factor.bias, factor.scale):
             if tensor is not None:
-                state.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
+                state.update(raw_bytes(tensor))
     return state.hexdigest()[:16]
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    return tensor.contiguous().flatten().view(torch.uint8).numpy().data
 
 
 def _per_row(values: Tensor, weight: Tensor) -> Tensor:

@@ -5,14 +5,18 @@ Deltas are dx, dy, dw, dh as in Girshick et al. 2014, appendix C. Sizes are (hei
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from roicli.ops.devices import constant
 from roicli.ops.native import operators
 
 # Growth is capped so that exp() stays finite; this is torchvision's cap.
 MAX_LOG_GROWTH = math.log(1000 / 16)
+FAR_BOX = (-9.0, -9.0, -8.0, -8.0)  # outside every image
 
 
 def sizes(boxes: Tensor) -> Tensor:
@@ -24,6 +28,10 @@ def area(boxes: Tensor) -> Tensor:
     return sizes(boxes).prod(-1)
 
 
+def has_area(boxes: Tensor) -> Tensor:
+    return (sizes(boxes) > 0).all(-1)
+
+
 def iou(rows: Tensor, columns: Tensor) -> Tensor:
     """(N,4) against (M,4) gives (N,M)."""
     a, b = rows.T[:, :, None], columns.T[:, None, :]
@@ -33,7 +41,7 @@ def iou(rows: Tensor, columns: Tensor) -> Tensor:
     return shared / (area(rows)[:, None] + area(columns) - shared).clamp_(min=1e-12)
 
 
-def encode(sources: Tensor, targets: Tensor) -> Tensor:
+def deltas_between(sources: Tensor, targets: Tensor) -> Tensor:
     """The deltas that move `sources` onto `targets`."""
     source_wh, target_wh = sizes(sources), sizes(targets)
     shift = targets[..., :2] + target_wh / 2 - sources[..., :2] - source_wh / 2
@@ -49,10 +57,34 @@ def decode(sources: Tensor, deltas: Tensor) -> Tensor:
 
 def clip(boxes: Tensor, image_hw: tuple[int, int]) -> Tensor:
     height, width = image_hw
-    return torch.minimum(boxes.clamp(min=0), boxes.new_tensor([width, height, width, height]))
+    return torch.minimum(boxes.clamp(min=0), constant((width, height, width, height), boxes))
+
+
+def as_rois(boxes: Sequence[Tensor]) -> Tensor:
+    """Each image's (R,4) boxes as rows of [image, x1, y1, x2, y2]."""
+    return torch.cat(
+        [functional.pad(own.float(), (1, 0), value=image) for image, own in enumerate(boxes)]
+    )
 
 
 def nms(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
     """Indices of the boxes kept, best first."""
     kept: Tensor = operators().nms(boxes, scores, threshold)
     return kept
+
+
+def best_after_nms(ranked: Tensor, wanted: Tensor, threshold: float, count: int) -> Tensor:
+    """Indices of the first `count` that NMS keeps among the `wanted` boxes, which come best first.
+
+    Picking those out would make the host wait for a GPU. So the others all become one far box and
+    go last, where one of them may be kept.
+    """
+    order = wanted.argsort(descending=True, stable=True)
+    boxes = torch.where(wanted[:, None], ranked, constant(FAR_BOX, ranked))[order]
+    ranks = -torch.arange(len(boxes), dtype=boxes.dtype, device=boxes.device)
+    if boxes.is_cpu:
+        # NMS is quadratic, and what it keeps among the best boxes does not depend on the rest.
+        kept = nms(boxes[: 4 * count], ranks[: 4 * count], threshold)
+        if len(kept) >= count or len(boxes) <= 4 * count:
+            return order[kept[:count]]
+    return order[nms(boxes, ranks, threshold)[:count]]

@@ -1,11 +1,16 @@
 """What a detector returns. Arrays are NumPy; R counts regions, K classes and D detections."""
 
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
+
+from roicli.errors import UsageError
+from roicli.reading.images import ImageSource, read_image
 
 Array = NDArray[Any]
 
@@ -33,12 +38,17 @@ class Regions:
     logits: Array
     scores: Array
     deltas: Array
-    boxes: Array
+    _decode: Callable[[], Array] = field(repr=False)
+
+    @cached_property
+    def boxes(self) -> Array:
+        """Decoded when first asked for: with many classes they are most of a result's memory."""
+        return self._decode()
 
 
 @dataclass(frozen=True)
 class Detections:
-    """Best first. Index it as an array: `found[found.labels == "dog"]`."""
+    """What was found, best first. Index it as an array: `found[found.labels == "dog"]`."""
 
     labels: Array
     class_ids: Array
@@ -53,18 +63,40 @@ class Detections:
     def __getitem__(self, selection: Any) -> Self:
         rows = np.atleast_1d(np.arange(len(self))[selection])
         return replace(
-            self, **{field.name: getattr(self, field.name)[rows] for field in fields(self)}
+            self, **{column.name: getattr(self, column.name)[rows] for column in fields(self)}
         )
+
+    def to_dict(self) -> dict[str, list[Any]]:
+        """Columns for `pandas.DataFrame`, named as in `--format csv`."""
+        corners = dict(zip(("x1", "y1", "x2", "y2"), self.boxes.T, strict=True))
+        columns = {"label": self.labels, "score": self.scores, **corners, "index": self.indices}
+        return {name: column.tolist() for name, column in columns.items()}
 
 
 @dataclass(frozen=True)
 class Result:
+    """One image's answer. A notebook shows it as the picture that `plot` draws."""
+
     width: int
     height: int
     classes: tuple[str, ...]
     proposals: Proposals
     regions: Regions
     detections: Detections
+    image: ImageSource | None = field(default=None, repr=False)
+
+    def plot(self) -> Image.Image:
+        """The image with its detections drawn on it. An image given by its path is read again."""
+        from roicli.results.drawing import draw_detections
+
+        if self.image is None:
+            raise UsageError("this result does not know its image")
+        return draw_detections(read_image(self.image).pixels, self.detections)
+
+    def _repr_jpeg_(self) -> bytes:
+        from roicli.results.drawing import encode_picture
+
+        return encode_picture(self.plot(), ".jpg")
 
 
 @dataclass(frozen=True)

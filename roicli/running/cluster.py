@@ -17,11 +17,11 @@ from roicli.detector import Detector
 from roicli.environment import temporary_environment
 from roicli.errors import RoicliError, UsageError
 from roicli.extras import require
-from roicli.model.memory import reuse_freed_memory
 from roicli.model.weights import Weights
 from roicli.reading.sources import Input
 from roicli.running.run import Engine
 from roicli.running.tasks import Outcome, Task, failure
+from roicli.speed.memory import tune_process_memory
 
 _TRIES = 3
 _CONNECT_SECONDS = 10
@@ -71,7 +71,7 @@ def _work(task: Task, model: list[Any], item: Input) -> Outcome | RoicliError:
     try:
         if key not in _worker_model:
             weights, options = require("ray", "ray").get(model[0])
-            reuse_freed_memory()
+            tune_process_memory()
             torch.set_num_threads(1)
             _worker_model.clear()
             _worker_model[key] = Detector(weights, **options)

@@ -6,7 +6,7 @@ from typing import Any
 
 from roicli.detector import Detector
 from roicli.model.spec import Spec
-from roicli.model.storage import load_weights, shipped_weights
+from roicli.model.storage import Place, load_weights, weights_file
 from roicli.reporting import warn
 
 
@@ -14,11 +14,11 @@ class LoadedModel:
     """Weights, and a `Detector` of them with `options`. `ray` is the address of a cluster."""
 
     def __init__(
-        self, weights: Path | None, backbone: Path | None, ray: str | None = None, **options: Any
+        self, weights: Place | None, backbone: Place | None, ray: str | None = None, **options: Any
     ) -> None:
         self.options, self.ray = options, ray
         self.weights = load_weights(weights, backbone)
-        self._weights_file = weights or shipped_weights()
+        self._weights_file = weights_file(weights)
         self.files = [self._weights_file, backbone]  # which no output may replace
         # With Ray, this one only checks the options: the workers choose their own devices.
         own: dict[str, Any] = {"device": "cpu", "precision": "auto"} if ray else {}

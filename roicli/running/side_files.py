@@ -8,9 +8,9 @@ from pathlib import Path, PurePath
 
 from roicli.reading.names import OUTPUT_MARK, is_video_name
 from roicli.reading.sources import Input, Sources
+from roicli.results.drawing import picture_suffix
 from roicli.running.tasks import Outcome
 from roicli.writing.directories import PictureDirectory, ResultDirectory
-from roicli.writing.drawing import picture_suffix
 from roicli.writing.video import VideoWriter
 
 

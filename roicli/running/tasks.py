@@ -10,17 +10,16 @@ from PIL import Image
 
 from roicli.detector import Detector
 from roicli.errors import InputError, with_flags
+from roicli.inference.tiles import TILE_SIDE
 from roicli.model.resizing import zoom_for
-from roicli.model.spec import STRIDE
-from roicli.model.tiles import TILE_SIDE
 from roicli.reading.images import ImageSource, read_image
 from roicli.reading.names import is_video_name
 from roicli.reading.sources import Input
+from roicli.results.drawing import crop_detections, draw_detections, encode_picture, picture_suffix
 from roicli.results.records import Record, detection_record, proposal_record, to_line
 from roicli.results.types import Array, Proposals, Result
 from roicli.scene import Scene
 from roicli.text import counted
-from roicli.writing.drawing import crop_detections, draw_detections, encode_picture, picture_suffix
 from roicli.writing.features import base64_floats, source_columns
 from roicli.writing.formats import DETECTION_FORMATS, FEATURE_FORMATS, Format
 
@@ -78,10 +77,10 @@ class Task(ABC):
         outcome = Outcome()
         try:
             scene = detector.encode(_source(item))
-            proposals = scene.propose(item.rows)
-            outcome.warnings = _skipped_boxes(item, proposals)
-            outcome.advice = _tile_advice(item, proposals, scene, detector)
-            outcome.line = to_line(_identity(item) | self.answer(item, scene, proposals, outcome))
+            given = scene.propose(item.rows) if item.rows else None
+            outcome.warnings = _skipped_boxes(item, given)
+            outcome.advice = _tile_advice(item, given, scene, detector)
+            outcome.line = to_line(_identity(item) | self.answer(item, scene, given, outcome))
         except InputError as error:
             return failure(item, error)
         except (MemoryError, torch.OutOfMemoryError):
@@ -89,12 +88,14 @@ class Task(ABC):
         return outcome
 
     @abstractmethod
-    def answer(self, item: Input, scene: Scene, proposals: Proposals, outcome: Outcome) -> Record:
-        """The input's record. Anything else that it yields goes into `outcome`."""
+    def answer(
+        self, item: Input, scene: Scene, given: Proposals | None, outcome: Outcome
+    ) -> Record:
+        """The record, for the `given` boxes or else the RPN's. All else goes into `outcome`."""
 
 
-def _skipped_boxes(item: Input, proposals: Proposals) -> list[str]:
-    if not item.rows or not len(skipped := np.flatnonzero(proposals.skipped)):
+def _skipped_boxes(item: Input, proposals: Proposals | None) -> list[str]:
+    if not proposals or not len(skipped := np.flatnonzero(proposals.skipped)):
         return []
     return [
         f"{item.name}: skipped {counted(len(skipped), 'box')} with no area inside the image, "
@@ -102,21 +103,23 @@ def _skipped_boxes(item: Input, proposals: Proposals) -> list[str]:
     ]
 
 
-def _tile_advice(item: Input, proposals: Proposals, scene: Scene, detector: Detector) -> str | None:
+def _tile_advice(
+    item: Input, proposals: Proposals | None, scene: Scene, detector: Detector
+) -> str | None:
     """Only where full-resolution tiles would show what the scaled image has lost."""
     shrink = 1 / zoom_for((scene.height, scene.width), detector.preprocessing)
     if detector.tile or shrink < _USEFUL_SHRINK:
         return None
-    if not item.rows:
+    if not proposals:
         if shrink < _SEVERE_SHRINK:
             return None
         return (
-            f"{item.name} is shrunk {shrink:.0f} times, so objects under {STRIDE * shrink:.0f} "
-            "pixels are missed; try `tile=True`"
+            f"{item.name} is shrunk {shrink:.0f} times, so objects under "
+            f"{detector.stride * shrink:.0f} pixels are missed; try `tile=True`"
         )
     sides = proposals.boxes[:, 2:] - proposals.boxes[:, :2]
-    is_lost = sides.min(1) < STRIDE * shrink
-    shows_in_a_tile = (sides.min(1) >= STRIDE / 2) & (sides.max(1) <= TILE_SIDE)
+    is_lost = sides.min(1) < detector.stride * shrink
+    shows_in_a_tile = (sides.min(1) >= detector.stride / 2) & (sides.max(1) <= TILE_SIDE)
     if not (is_lost & shows_in_a_tile).any():
         return None
     return (
@@ -130,7 +133,10 @@ class ProposeTask(Task):
 
     noun = "box"
 
-    def answer(self, item: Input, scene: Scene, proposals: Proposals, outcome: Outcome) -> Record:
+    def answer(
+        self, item: Input, scene: Scene, given: Proposals | None, outcome: Outcome
+    ) -> Record:
+        proposals = scene.propose(given)
         outcome.count = len(proposals.boxes)
         return proposal_record(proposals, scene.width, scene.height)
 
@@ -148,8 +154,10 @@ class DetectTask(Task):
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"raw": self.raw, "crops": self.crops}
 
-    def answer(self, item: Input, scene: Scene, proposals: Proposals, outcome: Outcome) -> Record:
-        result = scene.detect(proposals)
+    def answer(
+        self, item: Input, scene: Scene, given: Proposals | None, outcome: Outcome
+    ) -> Record:
+        result = scene.detect(given)
         outcome.count = len(found := result.detections)
         if self.format.image_file:
             outcome.image_file = self.format.image_file(result, item.relative.name)
@@ -172,18 +180,20 @@ class FeaturesTask(Task):
     """Takes a feature vector for each proposal, or for each final detection."""
 
     format: Format[dict[str, Array]] = FEATURE_FORMATS[0]
-    layer: str = "fc7"
+    layer: str | None = None
     of_detections: bool = False
     noun = "vector"
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"layer": self.layer, "of_detections": self.of_detections}
 
-    def answer(self, item: Input, scene: Scene, proposals: Proposals, outcome: Outcome) -> Record:
-        arrays = source_columns(proposals) if item.rows else {}
+    def answer(
+        self, item: Input, scene: Scene, given: Proposals | None, outcome: Outcome
+    ) -> Record:
+        arrays, proposals = source_columns(given) if given else {}, given
         if self.of_detections:
-            found = scene.detect(proposals).detections
-            proposals = Proposals(proposals.origin, found.boxes, found.boxes)
+            found = scene.detect(given).detections
+            proposals = Proposals("detections", found.boxes, found.boxes)
             arrays = {name: column[found.indices] for name, column in arrays.items()}
             arrays |= {"labels": found.labels, "scores": found.scores, "indices": found.indices}
         arrays = vars(scene.features(proposals, layer=self.layer)) | arrays

@@ -3,17 +3,24 @@
 import os
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
 MAP_SUFFIX = ".map"
 
 
 def cache_directory() -> Path:
     if chosen := os.environ.get("ROICLI_CACHE"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "roicli"
+    return user_cache_path("roicli", appauthor=False)
 
 
 def cached_maps() -> list[Path]:
     return list(cache_directory().glob("[0-9a-f]" * 32 + MAP_SUFFIX))
+
+
+def clear_cache() -> None:
+    for path in cached_maps():
+        path.unlink(missing_ok=True)
 
 
 def describe_cache() -> str:

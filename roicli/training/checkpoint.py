@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from roicli.model.storage import pack, read_tensors, unpack, write_tensors
+from roicli.model.storage import Place, pack, read_tensors, unpack, write_tensors
 from roicli.model.weights import Weights
 
 _STATE = "state/"
@@ -33,7 +33,7 @@ class Checkpoint:
         )
 
     @classmethod
-    def load(cls, path: Path, backbone: Path | None) -> "Checkpoint":
+    def load(cls, path: Path, backbone: Place | None) -> "Checkpoint":
         tensors, header = read_tensors(path, "checkpoint")
         state = {
             name.removeprefix(_STATE): tensor

@@ -9,20 +9,18 @@ import torch
 
 from roicli.choices import EVALUATION_THRESHOLD
 from roicli.evaluating.evaluate import mean_ap50
-from roicli.model.resizing import scale_photo
-from roicli.model.storage import load_weights, save_weights
+from roicli.inference.selection import Selection
+from roicli.model.storage import Place, load_weights, save_weights
 from roicli.model.weights import Weights
 from roicli.reading.examples import Dataset
 from roicli.reading.images import read_named_image
-from roicli.results.selection import Selection
+from roicli.reporting import note, progress
 from roicli.results.types import Result
 from roicli.scene import Scene
-from roicli.training.calibrate import calibrated
+from roicli.speed.calibrate import calibrated
 from roicli.training.checkpoint import Checkpoint
-from roicli.training.losses import LOSS_NAMES
 from roicli.training.processes import process_rank
 from roicli.training.trainer import Trainer
-from roicli.writing.terminal import progress, say
 
 _CHECKPOINT_SECONDS = 300
 
@@ -40,7 +38,7 @@ def fit(
     checkpoint: Checkpoint,
     validation: Dataset | None,
     output: Path,
-    backbone: Path | None,
+    backbone: Place | None,
 ) -> None:
     """`output` is written last, so an earlier file there outlives a failed run."""
     if checkpoint.step:
@@ -54,14 +52,14 @@ def fit(
     with progress("Training", trainer.steps, checkpoint.step) as advance:
         for step, losses in trainer.run(checkpoint.step):
             recent.append(losses)
-            advance(_shown(recent[-50:]))
+            advance(_shown(trainer, recent[-50:]))
             epoch, within = divmod(step, trainer.steps_per_epoch)
             if not within:
-                note = f"epoch {epoch}/{epochs}: {_shown(recent)}"
+                summary = f"epoch {epoch}/{epochs}: {_shown(trainer, recent)}"
                 recent.clear()
                 if validation:
                     score = _validate(trainer, checkpoint.start, validation)
-                    note += f"  val mAP@0.5 {100 * score:.1f}"
+                    summary += f"  val mAP@0.5 {100 * score:.1f}"
                     if checkpoint.best_map is None or score >= checkpoint.best_map:
                         checkpoint = replace(checkpoint, best_map=score)
                         save_weights(
@@ -71,7 +69,7 @@ def fit(
                 replace(checkpoint, state=trainer.state(), step=step).save(checkpoint_path(output))
                 saved_at = time.monotonic()
             if not within:
-                say(note)
+                note(summary)
     has_best = checkpoint.best_map is not None and best_path(output).exists()
     final = (
         load_weights(best_path(output), backbone)
@@ -84,10 +82,10 @@ def fit(
         best_path(output).unlink()
 
 
-def _shown(losses: list[torch.Tensor]) -> str:
+def _shown(trainer: Trainer, losses: list[torch.Tensor]) -> str:
     return "  ".join(
         f"{name} {value:.3f}"
-        for name, value in zip(LOSS_NAMES, torch.stack(losses).mean(0), strict=True)
+        for name, value in zip(trainer.loss_names, torch.stack(losses).mean(0), strict=True)
     )
 
 
@@ -111,12 +109,7 @@ def _validate(trainer: Trainer, start: Weights, dataset: Dataset) -> float:
     def results() -> Iterator[Result]:
         for example in dataset.examples:
             photo = read_named_image(example.path, spec.preprocessing.short_side)
-            scene = Scene(
-                trainer.encode(scale_photo(photo, spec.preprocessing)),
-                spec.classes,
-                selection,
-                max_proposals,
-            )
+            scene = Scene(trainer.encode(photo), spec.classes, selection, max_proposals)
             yield scene.detect(example.proposals, "xyxy")
 
     with torch.no_grad(), trainer.autocast():

@@ -1,57 +1,75 @@
 """The layers that training leaves alone, run at inference speed and, if it helps, only once."""
 
 import hashlib
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors.torch import load, save
 from torch import Tensor
 
 from roicli.files import replacing
-from roicli.model.hardware import int8_weight_limit
-from roicli.model.network import Network
+from roicli.model.backbones import backbone_of
 from roicli.model.weights import Weights, digest
+from roicli.speed.accelerate import accelerate_backbone
+from roicli.speed.hardware import int8_weight_limit
+from roicli.speed.int8 import Quantised
 from roicli.training.cache import MAP_SUFFIX
 
 
 class FrozenLayers:
-    """A cached map is named by a hash of its input pixels and layers, so it cannot go stale."""
+    """The backbone up to the layer `before`, or all of it.
+
+    A cached map is named by a hash of its input pixels and layers, so it cannot go stale.
+    """
 
     def __init__(
         self,
         weights: Weights,
-        names: Sequence[str],
+        before: str | None,
         precision: str,
         device: torch.device,
         cache: Path | None,
     ) -> None:
-        self._network = Network(weights, precision, names).to(device)
-        self._names, self._cache, self._device = names, cache, device
+        self._layers = accelerate_backbone(weights, precision, device, before)
+        self._cache, self._device = cache, device
+        names, rules = backbone_of(weights.spec).layer_names, weights.spec.preprocessing
         ranges = [weights.ranges.get(name) for name in names]
-        layers = digest(*(weights.layers[name] for name in names))
-        self._identity = repr(
-            (layers, ranges, weights.spec.preprocessing, precision, int8_weight_limit())
-        )
+        values = digest(*(weights.layers[name] for name in names))
+        self._identity = repr((values, ranges, before, rules, precision, int8_weight_limit()))
 
     @torch.no_grad()
     def __call__(self, pixels: Tensor, dtype: torch.dtype) -> Tensor:
-        maps = self._cached(pixels, self._cache) if self._cache else self._compute(pixels)
-        maps = maps.to(self._device, dtype)
-        return maps * self._network.layer(self._names[-1]).output_scale if self._names else maps
+        maps = self._cached(pixels, self._cache) if self._cache else self._computed(pixels)
+        return (maps.float() if isinstance(maps, Quantised) else maps).to(self._device, dtype)
 
-    def _compute(self, pixels: Tensor) -> Tensor:
-        return self._network.backbone(self._network.normalise(pixels), self._names)
+    def _computed(self, pixels: Tensor) -> Tensor | Quantised:
+        maps: Tensor | Quantised = self._layers(pixels[None].to(self._device))
+        return maps
 
-    def _cached(self, pixels: Tensor, cache: Path) -> Tensor:
+    def _cached(self, pixels: Tensor, cache: Path) -> Tensor | Quantised:
         key = hashlib.sha256(f"{self._identity}{pixels.shape}".encode())
         key.update(pixels.contiguous().numpy().data)
         path = cache / f"{key.hexdigest()[:32]}{MAP_SUFFIX}"
         with suppress(OSError, SafetensorError):
-            return load_file(path)["maps"].permute(0, 3, 1, 2)
-        maps = self._compute(pixels)
+            return _unpacked(load(path.read_bytes()))
+        maps = self._computed(pixels)
         with suppress(OSError), replacing(path) as temporary:  # a full disk costs only time
-            temporary.write_bytes(save({"maps": maps.permute(0, 2, 3, 1).cpu().contiguous()}))
+            temporary.write_bytes(save(_packed(maps)))
         return maps
+
+
+def _packed(maps: Tensor | Quantised) -> dict[str, Tensor]:
+    if isinstance(maps, Quantised):
+        steps = torch.tensor([maps.step, maps.zero], dtype=torch.float64)
+        return _packed(maps.values) | {"steps": steps}
+    return {"maps": maps.permute(0, 2, 3, 1).cpu().contiguous()}
+
+
+def _unpacked(stored: dict[str, Tensor]) -> Tensor | Quantised:
+    maps = stored["maps"].permute(0, 3, 1, 2)
+    if "steps" not in stored:
+        return maps
+    step, zero = stored["steps"].tolist()
+    return Quantised(maps, step, int(zero))

@@ -7,26 +7,27 @@ from pathlib import Path
 import torch
 
 from roicli.choices import POOL_MODES
-from roicli.errors import UsageError
-from roicli.model.hardware import fastest_training_float
-from roicli.model.imagenet import imagenet_layers
+from roicli.errors import UsageError, check_choice
+from roicli.model.backbones import backbone_of
 from roicli.model.resizing import at_size
-from roicli.model.spec import CONVS, FCS, Spec
-from roicli.model.storage import load_weights
+from roicli.model.spec import FCS, Spec
+from roicli.model.storage import Place, load_weights
 from roicli.model.weights import Weights, multiplied_out
 from roicli.reading.examples import Dataset
-from roicli.training.calibrate import with_ranges
-from roicli.training.compress import HEAD_RANKS, Track, compress_head
+from roicli.speed.calibrate import with_ranges
+from roicli.speed.compress import HEAD_RANKS, compress_head
+from roicli.speed.hardware import fastest_training_float
+from roicli.training.adapt import adapt
 from roicli.training.processes import process_rank
-from roicli.training.start import adapt
 from roicli.training.trainer import Recipe
 
-IMAGENET = Path("imagenet")
+IMAGENET = "imagenet"
 _LEAST_EPOCHS, _MOST_EPOCHS = 3, 40
 _SHORT_RUN_IMAGES = 4000
 
 
 def make_recipe(
+    source: Weights,
     dataset: Dataset,
     device: torch.device,
     epochs: int | None,
@@ -42,10 +43,11 @@ def make_recipe(
     batch_size = batch_size or max(processes, 2)
     if batch_size % processes:
         raise UsageError(
-            f"--batch-size {batch_size} cannot be shared evenly by {processes} processes"
+            f"`batch_size={batch_size}` cannot be shared evenly by {processes} processes"
         )
-    # A frozen backbone misses what its own photos did not have, such as faint blood platelets.
-    tune_from = tune_from or ("conv3_1" if device.type == "cuda" else "conv4_1")
+    backbone = backbone_of(source.spec)
+    check_choice("tune_from", tune_from, ("none", *backbone.tunable))
+    tune_from = tune_from or backbone.tuned_from.get(device.type, "none")
     if epochs is None:
         epochs = round(_images_in_minutes(device, tune_from == "none") / len(dataset.examples))
         epochs = min(max(epochs, _LEAST_EPOCHS), _MOST_EPOCHS)
@@ -69,10 +71,13 @@ def _images_in_minutes(device: torch.device, frozen: bool) -> int:
     return 1000 if fastest_training_float(device) == "bf16" else 600
 
 
-def source_weights(path: Path | None, backbone: Path | None) -> Weights:
-    if path == IMAGENET:
-        return Weights(Spec(), imagenet_layers(CONVS + FCS, backbone), borrowed=frozenset(CONVS))
-    return load_weights(path, backbone)
+def source_weights(weights: Place | None, backbone: Place | None) -> Weights:
+    """A weights file, or the default backbone as it was published, with no detector on it."""
+    if str(weights) != IMAGENET:
+        return load_weights(weights, backbone)
+    kind = backbone_of(Spec())
+    layers = kind.pretrained(kind.layer_names + FCS, Path(backbone) if backbone else None)
+    return Weights(Spec(), layers, borrowed=frozenset(kind.layer_names))
 
 
 def starting_weights(
@@ -83,13 +88,12 @@ def starting_weights(
     pool: str | None,
     size: int | None,
     device: torch.device,
-    track: Track,
 ) -> Weights:
     """With no `head`, a detector keeps its own and ImageNet's is made low-rank."""
     if head == "full":
         source = source.with_layers({name: multiplied_out(source.layers[name]) for name in FCS})
     elif (head or not source.spec.classes) and len(source.layers["fc6"]) == 1:
-        source, _ = compress_head(source, dataset.photos, HEAD_RANKS, device, track)
+        source, _ = compress_head(source, dataset.photos, HEAD_RANKS, device)
     mode = source.spec.pooling.mode if pool in (None, "all") else str(pool)
     pooling = replace(
         source.spec.pooling, mode=mode, trained_modes=POOL_MODES if pool == "all" else (mode,)

@@ -5,12 +5,18 @@ import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from importlib import import_module
 from typing import cast
 
 import torch
 from torch import distributed, nn
 
+from roicli.errors import UsageError
+from roicli.reporting import logger
+
+# The others wait while the first process validates, which can outlast NCCL's ten minutes.
+_LONGEST_WAIT = timedelta(days=1)
 # The only strong references, so that `joined` can end what holds on to the process group.
 _wrappers: list[nn.Module] = []
 
@@ -22,21 +28,32 @@ def joined(device: torch.device) -> Iterator[torch.device]:
         yield device
         return
     if device.type == "cuda":
+        processes, gpus = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
+        if processes > gpus:
+            raise UsageError(
+                f"torchrun started {processes} processes on a machine with {gpus} GPUs; lower its "
+                "--nproc-per-node, or use `device='cpu'`"
+            )
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     # Imported any later, as torch itself would, its default arguments keep the group for ever.
     import_module("torch.distributed.nn")
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    distributed.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo", timeout=_LONGEST_WAIT
+    )
+    was_silent = logger.disabled
+    logger.disabled |= distributed.get_rank() > 0  # the first process speaks for all
     try:
         yield device
     finally:
+        logger.disabled = was_silent
         # A group that is still held keeps its threads, which can abort the process as it exits.
         _wrappers.clear()
         gc.collect()
         distributed.destroy_process_group()
 
 
-def in_step(module: nn.Module) -> nn.Module:
+def with_shared_gradients(module: nn.Module) -> nn.Module:
     """Inside `joined`, the module with its gradients averaged over all processes."""
     if process_rank()[1] == 1:
         return module

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
-from roicli.ops.boxes import clip, decode, encode, iou, sizes
+from roicli.ops.boxes import clip, decode, deltas_between, iou, sizes
 
 ANCHORS_PER_IMAGE, REGIONS_PER_IMAGE = 256, 128
 _FOREGROUND_REGIONS = 40
@@ -19,22 +19,34 @@ class Targets(NamedTuple):
     labels: Tensor
     deltas: Tensor
 
+    def to(self, device: torch.device) -> "Targets":
+        return Targets(*(column.to(device, non_blocking=True) for column in self))
 
-def anchor_targets(anchors: Tensor, truths: Tensor, ignored: Tensor) -> Targets:
+
+def anchor_targets(
+    anchors: Tensor, truths: Tensor, ignored: Tensor, generator: Generator
+) -> Targets:
     """Ren et al. 2015: an object from IoU 0.7 or as a truth's best anchor, background under 0.3."""
     overlaps = iou(truths, anchors)
     best, owner = _best_truth(overlaps)
     is_best = ((overlaps == overlaps.amax(1, keepdim=True)) & (overlaps > 0)).any(0)
     positive = (best >= 0.7) | is_best
     negative = (best < 0.3) & ~positive & (_best_truth(iou(ignored, anchors))[0] < 0.3)
-    front = _sample(positive.float(), ANCHORS_PER_IMAGE // 2)
-    back = _sample(negative.float(), ANCHORS_PER_IMAGE - len(front))
+    front = _sample(positive.float(), ANCHORS_PER_IMAGE // 2, generator)
+    back = _sample(negative.float(), ANCHORS_PER_IMAGE - len(front), generator)
     rows = torch.cat([front, back])
-    return Targets(rows, positive[rows].long(), encode(anchors[front], truths[owner[front]]))
+    return Targets(
+        rows, positive[rows].long(), deltas_between(anchors[front], truths[owner[front]])
+    )
 
 
 def region_targets(
-    regions: Tensor, truths: Tensor, labels: Tensor, ignored: Tensor, hardness: Tensor
+    regions: Tensor,
+    truths: Tensor,
+    labels: Tensor,
+    ignored: Tensor,
+    hardness: Tensor,
+    generator: Generator,
 ) -> Targets:
     """Foreground from IoU 0.5. Background regions are drawn in proportion to `hardness`."""
     best, owner = _best_truth(iou(truths, regions))
@@ -43,19 +55,24 @@ def region_targets(
     # Each object gets an equal share, or a large one would crowd out the small ones.
     foreground = (usable & (best >= 0.5)).float()
     rivals = torch.zeros(len(truths) + 1).index_add_(0, owner, foreground)[owner]
-    front = _sample(foreground / rivals.clamp(min=1), _FOREGROUND_REGIONS)
-    back = _sample(background * hardness, REGIONS_PER_IMAGE - len(front))
+    front = _sample(foreground / rivals.clamp(min=1), _FOREGROUND_REGIONS, generator)
+    back = _sample(background * hardness, REGIONS_PER_IMAGE - len(front), generator)
     classes = torch.cat([labels[owner[front]], labels.new_zeros(len(back))])
-    return Targets(torch.cat([front, back]), classes, encode(regions[front], truths[owner[front]]))
+    return Targets(
+        torch.cat([front, back]), classes, deltas_between(regions[front], truths[owner[front]])
+    )
 
 
-def jitter(truths: Tensor, input_hw: tuple[int, int]) -> Tensor:
+def jitter(truths: Tensor, input_hw: tuple[int, int], generator: Generator) -> Tensor:
     """The truths and boxes near them, from tight to loose, such as users bring."""
     if not len(truths):
         return truths
     copies = truths.repeat(max(min(_JITTERED_TRUTHS // len(truths), 12), 2), 1)
-    looseness = torch.rand(len(copies), 1) * torch.tensor([0.2, 0.2, 0.35, 0.35])
-    return torch.cat([truths, clip(decode(copies, torch.randn_like(copies) * looseness), input_hw)])
+    looseness = torch.rand(len(copies), 1, generator=generator) * torch.tensor(
+        [0.2, 0.2, 0.35, 0.35]
+    )
+    moves = torch.randn(copies.shape, generator=generator) * looseness
+    return torch.cat([truths, clip(decode(copies, moves), input_hw)])
 
 
 def _best_truth(overlaps: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,6 +84,8 @@ def _best_truth(overlaps: Tensor) -> tuple[Tensor, Tensor]:
     return best, owner
 
 
-def _sample(weights: Tensor, count: int) -> Tensor:
+def _sample(weights: Tensor, count: int, generator: Generator) -> Tensor:
     count = min(count, int((weights > 0).sum()))
-    return torch.multinomial(weights, count) if count else torch.zeros(0, dtype=torch.long)
+    if not count:
+        return torch.zeros(0, dtype=torch.long)
+    return torch.multinomial(weights, count, generator=generator)

@@ -7,25 +7,31 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from roicli.building import build_model, float_layers
 from roicli.concurrency import map_ahead
 from roicli.errors import InputError
-from roicli.model.encoded import EncodedImage
-from roicli.model.hardware import FLOAT_TYPES, fastest_training_float, has_int8, reader_threads
-from roicli.model.network import Network
-from roicli.model.resizing import Scaled
-from roicli.model.spec import CONVS
+from roicli.inference.encoded import EncodedImage
+from roicli.model.backbones import backbone_of
+from roicli.model.backbones.base import Backbone
+from roicli.model.layers import as_layer, factor_modules
+from roicli.model.optimiser import Optimiser
+from roicli.model.pooling import RoIPooling
+from roicli.model.resizing import scale_photo
 from roicli.model.weights import Weights
 from roicli.reading.examples import Dataset
+from roicli.reading.images import Photo
+from roicli.speed.accelerate import quick_pooling
+from roicli.speed.dropout import ByteDropout
+from roicli.speed.hardware import FLOAT_TYPES, fastest_training_float, has_int8, reader_threads
 from roicli.training.frozen import FrozenLayers
 from roicli.training.losses import DetectionLoss
-from roicli.training.optimiser import Optimiser
-from roicli.training.processes import in_step, process_rank
+from roicli.training.processes import process_rank, with_shared_gradients
 from roicli.training.views import View, make_view
 
 # Peak steps as shares of each layer's typical weight. New layers start small and move fastest.
-_CONV_RATE = 3e-3
+_BACKBONE_RATE = 3e-3
 _HEAD_RATES = {
     "rpn_conv": 1.5e-2,
     "rpn_score": 3e-2,
@@ -39,7 +45,7 @@ _HEAD_RATES = {
 
 @dataclass(frozen=True)
 class Recipe:
-    """`tune_from` is the first convolution that learns; with None the backbone is frozen."""
+    """How a run trains. `tune_from` is the backbone's first layer that learns, if any does."""
 
     epochs: int
     seed: int = 0
@@ -51,6 +57,8 @@ class Recipe:
 
 
 class Trainer:
+    """The model in training. Its `backbone` is only the part that learns, after `_frozen`."""
+
     def __init__(
         self,
         start: Weights,
@@ -63,26 +71,37 @@ class Trainer:
         self.steps_per_epoch = math.ceil(len(dataset.examples) / recipe.batch_size)
         self.steps = self.steps_per_epoch * recipe.epochs
 
-        split = CONVS.index(recipe.tune_from) if recipe.tune_from else len(CONVS)
-        precision = (
-            fastest_training_float(device) if recipe.precision == "auto" else recipe.precision
-        )
-        quick = "int8" if recipe.precision == "auto" and has_int8(device) else precision
-        self._frozen = FrozenLayers(
-            start, CONVS[:split], quick if split else precision, device, cache
-        )
-        self._dtype, self._tuned_convs = FLOAT_TYPES[precision], CONVS[split:]
+        precision = quick = recipe.precision
+        if precision == "auto":
+            precision = fastest_training_float(device)
+            quick = "int8" if has_int8(device) else precision
+        self._dtype = FLOAT_TYPES[precision]
+        self._frozen = FrozenLayers(start, recipe.tune_from, quick, device, cache)
 
-        rates = dict.fromkeys(CONVS[split:], _CONV_RATE) | _HEAD_RATES
-        self.network = Network(start, names=rates).to(device)
+        layers = float_layers(start)
+        self.model = build_model(start, layers).train()
+        assert isinstance(self.model.backbone, Backbone)
+        self.model.backbone = self.model.backbone.split(recipe.tune_from)[1]
+        self.model.to(device)
+        tuned = (name for name, _ in self.model.backbone.named_children() if name in layers)
+        rates = dict.fromkeys(tuned, _BACKBONE_RATE) | _HEAD_RATES
+        self._layers = {name: layers[name] for name in rates}
         self.optimiser = Optimiser(
-            self.network, {k: v * recipe.rate for k, v in rates.items()}, self.steps
+            ((layers[name], rate * recipe.rate) for name, rate in rates.items()), self.steps
         )
-        # A low-rank head has little room to overfit; a whole one gets the classic dropout.
-        dropout = 0.5 if len(start.layers["fc6"]) == 1 else 0.2
-        self._loss = in_step(
-            DetectionLoss(self.network, self._tuned_convs, dropout, recipe.hard_examples)
-        )
+        loss = self._quick_loss()
+        self.loss_names, self._loss = loss.names, with_shared_gradients(loss)
+
+    def _quick_loss(self) -> DetectionLoss:
+        model, pooling, generator = self.model, self._start.spec.pooling, torch.Generator()
+        assert isinstance(model.head.dropout, nn.Dropout)
+        model.head.dropout = ByteDropout(model.head.dropout.p, generator)
+        model.pool = quick_pooling(model.pool, self._device)
+        pools = {
+            mode: quick_pooling(RoIPooling(pooling.rule(mode), model.pool.stride), self._device)
+            for mode in pooling.trained_modes
+        }
+        return DetectionLoss(model, pools, self._recipe.hard_examples, generator)
 
     def run(self, first_step: int) -> Iterator[tuple[int, Tensor]]:
         """After each step, yields how many are done and that step's mean losses."""
@@ -102,30 +121,30 @@ class Trainer:
         order, first_seed = rng.permutation(len(examples)), int(rng.integers(2**31))
         rank, processes = process_rank()
         places = range(batch * recipe.batch_size, (batch + 1) * recipe.batch_size)[rank::processes]
-        rules, augment = self._start.spec.preprocessing, recipe.tune_from is not None
+        spec, augment = self._start.spec, recipe.tune_from is not None
         return [
-            make_view(examples[order[i % len(order)]], rules, augment, first_seed + i)
+            make_view(examples[order[i % len(order)]], spec, augment, first_seed + i)
             for i in places
         ]
 
     def backpropagate(self, step: int, views: list[View]) -> Tensor:
         maps = [self._frozen(view.pixels, self._dtype) for view in views]
+        self.model.train()
         with self.autocast():
             losses: Tensor = self._loss(views, maps)
         if not losses.isfinite().all():
             names = ", ".join(str(view.example.path) for view in views)
-            raise InputError(f"the loss is not finite at step {step + 1} ({names}); lower --rate")
+            raise InputError(f"the loss is not finite at step {step + 1} ({names}); lower `rate=`")
         losses.mean(0).sum().backward()
         return losses.detach().mean(0).cpu()
 
     @torch.no_grad()
-    def encode(self, scaled: Scaled) -> EncodedImage:
-        """An image as the model sees it now, for validation."""
-        with self.autocast():
-            maps = self.network.backbone(
-                self._frozen(scaled.pixels, self._dtype), self._tuned_convs
-            )
-        return EncodedImage(self.network, scaled, maps, self._start.spec.pooling.mode, maps.is_cuda)
+    def encode(self, photo: Photo) -> EncodedImage:
+        """A photo as the model sees it now, for validation inside `autocast`."""
+        spec = self._start.spec
+        scaled = scale_photo(photo, spec.preprocessing, backbone_of(spec).stride)
+        maps = self.model.eval().backbone(self._frozen(scaled.pixels, self._dtype))
+        return EncodedImage(self.model, scaled, maps, self._device)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(
@@ -133,18 +152,20 @@ class Trainer:
         )
 
     def weights(self) -> Weights:
-        return self._start.with_layers(self.network.snapshot(self.network.layers))
+        return self._start.with_layers(
+            {name: as_layer(layer) for name, layer in self._layers.items()}
+        )
 
     def state(self) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
-        for name, parameter in self.network.named_parameters():
+        for name, parameter in self._parameters():
             tensors[name] = parameter
             tensors |= {f"{name}/{k}": v for k, v in self.optimiser.adam.state[parameter].items()}
         return tensors
 
     @torch.no_grad()
     def restore(self, tensors: dict[str, Tensor]) -> None:
-        for name, parameter in self.network.named_parameters():
+        for name, parameter in self._parameters():
             parameter.copy_(tensors[name])
             # The fused optimiser needs its moments laid out in memory as the parameter is.
             self.optimiser.adam.state[parameter] = {
@@ -154,3 +175,9 @@ class Trainer:
                     for k in ("exp_avg", "exp_avg_sq")
                 },
             }
+
+    def _parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """What is being trained, under the names that a checkpoint stores."""
+        for name, layer in self._layers.items():
+            for index, factor in enumerate(factor_modules(layer)):
+                yield from factor.named_parameters(f"layers.{name}.factors.{index}")

@@ -7,8 +7,9 @@ import torch
 from PIL import Image, ImageEnhance
 from torch import Tensor
 
+from roicli.model.backbones import backbone_of
 from roicli.model.resizing import resize, scale_photo, zoom_for
-from roicli.model.spec import Preprocessing
+from roicli.model.spec import Preprocessing, Spec
 from roicli.ops.boxes import area, clip, sizes
 from roicli.reading.examples import Example
 from roicli.reading.images import Photo, read_named_image
@@ -22,7 +23,7 @@ _LEAST_VISIBLE = 0.4
 
 @dataclass(frozen=True)
 class View:
-    """Boxes are in input pixels. `ignored` ones are neither objects nor background."""
+    """An example as one step sees it, in input pixels. `ignored` boxes count for nothing."""
 
     example: Example
     seed: int
@@ -32,14 +33,18 @@ class View:
     ignored: Tensor
     proposals: Tensor | None
 
+    @property
+    def hw(self) -> tuple[int, int]:
+        return self.pixels.shape[0], self.pixels.shape[1]
 
-def make_view(example: Example, rules: Preprocessing, augment: bool, seed: int) -> View:
-    rng = np.random.default_rng(seed)
+
+def make_view(example: Example, spec: Spec, augment: bool, seed: int) -> View:
+    rng, rules, stride = np.random.default_rng(seed), spec.preprocessing, backbone_of(spec).stride
     photo = read_named_image(example.path, rules.short_side * (2 if augment else 1))
     if augment:
-        window, pixels = _random_window(photo, rules, rng)
+        window, pixels = _random_window(photo, rules, stride, rng)
     else:
-        window, pixels = (0, 0, photo.width, photo.height), scale_photo(photo, rules).pixels
+        window, pixels = (0, 0, photo.width, photo.height), scale_photo(photo, rules, stride).pixels
     height, width = pixels.shape[:2]
     flipped = rng.random() < 0.5
 
@@ -66,7 +71,7 @@ def make_view(example: Example, rules: Preprocessing, augment: bool, seed: int) 
 
 
 def _random_window(
-    photo: Photo, rules: Preprocessing, rng: np.random.Generator
+    photo: Photo, rules: Preprocessing, stride: int, rng: np.random.Generator
 ) -> tuple[tuple[float, float, float, float], Tensor]:
     full, decoded = np.array([photo.width, photo.height]), np.array(photo.pixels.size)
     shares = np.minimum(rng.uniform(_SMALLEST_CROP, 1.15) * rng.uniform(0.92, 1.08, 2), 1)
@@ -76,7 +81,7 @@ def _random_window(
 
     crop_hw = (crop.height, crop.width)
     canvas = np.array(crop_hw) * zoom_for(crop_hw, rules) * rng.choice(_CANVAS_SHARES)
-    step = 16 * max(round(rules.short_side * _LONG_SIDE_STEP / 16), 1)
+    step = stride * max(round(rules.short_side * _LONG_SIDE_STEP / stride), 1)
     height, width = np.maximum(np.rint(canvas / step), 1).astype(int) * step
     left, top, right, bottom = np.concatenate([corner, corner + extent]) * np.tile(
         full / decoded, 2

@@ -11,7 +11,7 @@ from pathlib import Path, PurePath
 from roicli.errors import UsageError
 from roicli.files import Protected, replacing
 from roicli.reading.names import OUTPUT_MARK, marked
-from roicli.writing.drawing import is_own_picture
+from roicli.results.drawing import is_own_picture
 from roicli.writing.ownership import Ledger, NotOursError
 
 _LONGEST_STEM = 180  # bytes; leaves room for a frame, a rank and a label within 255

@@ -12,9 +12,7 @@ from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from roicli.errors import UsageError
-from roicli.files import replacing
-
-SIGNATURE = "made by roicli"  # in the metadata of pictures, which need no stamp
+from roicli.files import SIGNATURE, replacing
 
 
 class NotOursError(UsageError):

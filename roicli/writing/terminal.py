@@ -2,15 +2,12 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 from roicli import reporting
 from roicli.errors import with_flags
 from roicli.text import printable
-
-Item = TypeVar("Item")
 
 
 def say(message: object) -> None:
@@ -76,10 +73,3 @@ def progress(title: str, total: int | None, done: int = 0) -> Iterator[Callable[
             bar.update(task, rate=f"{bar.tasks[0].speed or 0:.1f}/s", note=note)
 
         yield advance
-
-
-def track(items: Sequence[Item], title: str) -> Iterator[Item]:
-    with progress(title, len(items)) as advance:
-        for item in items:
-            yield item
-            advance()

@@ -1,0 +1,1 @@
+"""From one photo and a model to its detections."""

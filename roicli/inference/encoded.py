@@ -1,0 +1,61 @@
+"""One photo after the backbone, ready to be asked about boxes many times."""
+
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from roicli.model.faster_rcnn import FasterRCNN
+from roicli.model.head import Scores
+from roicli.model.resizing import ScaledPhoto
+from roicli.ops.boxes import MAX_LOG_GROWTH, as_rois, clip, has_area
+
+
+class EncodedImage:
+    """A photo's feature map, and the model that reads it.
+
+    Boxes go in and come out as float64 in the photo's pixels, and stay on `device`.
+    """
+
+    def __init__(
+        self, model: FasterRCNN, scaled: ScaledPhoto, maps: Tensor, device: torch.device
+    ) -> None:
+        self.model, self.maps, self.device, self.photo_hw = model, maps, device, scaled.photo_hw
+        self.coder = model.coder(scaled.input_hw, scaled.photo_hw, scaled.scale)
+
+    @classmethod
+    def of(
+        cls,
+        scaled: ScaledPhoto,
+        normalise: Callable[[Tensor], Tensor],
+        model: FasterRCNN,
+        device: torch.device,
+    ) -> Self:
+        """Runs the backbone."""
+        pixels = scaled.pixels[None]
+        if device.type == "cuda":
+            pixels = pixels.pin_memory().to(device, non_blocking=True)
+        return cls(model, scaled, model.backbone(normalise(pixels)), device)
+
+    def propose(self, count: int) -> tuple[Tensor, Tensor]:
+        """The RPN's boxes and scores, rounded as when written, so that piping changes nothing.
+
+        Any with no area come last, for the caller to drop once they are on the host.
+        """
+        ((boxes, scores),) = self.model.propose(self.maps, self.coder, count)
+        boxes = clip(self.coder.to_photo(boxes.double()), self.photo_hw).round(decimals=2)
+        order = has_area(boxes).argsort(descending=True, stable=True)
+        return boxes[order], scores[order]
+
+    def rois(self, boxes: Tensor) -> Tensor:
+        return as_rois([self.coder.to_input(boxes)])
+
+    def score(self, boxes: Tensor) -> Scores:
+        scores = self.model.score(self.maps, self.rois(boxes))
+        # So that the plain formula gives our boxes.
+        scores.deltas[..., 2:].clamp_(max=MAX_LOG_GROWTH)
+        return scores
+
+    def features(self, boxes: Tensor, layer: str) -> Tensor:
+        return self.model.features(self.maps, self.rois(boxes), layer).contiguous()

@@ -1,0 +1,52 @@
+"""What every backbone has to say about itself."""
+
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import ClassVar
+
+from torch import nn
+
+from roicli.model.hub import HubFile
+from roicli.model.shapes import ShapeCheck
+from roicli.model.spec import Preprocessing, Spec
+from roicli.model.weights import Layer
+
+
+class Backbone(nn.Sequential, ABC):
+    """A pretrained network that turns (N,3,H,W) images into (N,C,H/stride,W/stride) maps."""
+
+    title: ClassVar[str]
+    stride: ClassVar[int]
+    preprocessing: ClassVar[Preprocessing]
+    hub_file: ClassVar[HubFile]
+    layer_names: ClassVar[tuple[str, ...]]  # its layers in a weights file, from the input on
+    tunable: ClassVar[tuple[str, ...]] = ()  # training may start at any of these
+    tuned_from: ClassVar[Mapping[str, str]] = {}  # and by default does here, by kind of device
+    factorisable: ClassVar[tuple[str, ...]] = ()  # `compress` splits each of these in two
+    imitated: ClassVar[tuple[str, ...]] = ()  # and then fits the outputs of these parts
+
+    def __init__(self, spec: Spec, layers: Mapping[str, nn.Module]) -> None:
+        super().__init__(OrderedDict(self.parts(spec, layers)))
+
+    @classmethod
+    @abstractmethod
+    def parts(cls, spec: Spec, layers: Mapping[str, nn.Module]) -> Iterable[tuple[str, nn.Module]]:
+        """Its modules by name, in the order in which they run."""
+
+    @classmethod
+    @abstractmethod
+    def channels(cls, check: ShapeCheck) -> int:
+        """C, after checking that its layers fit together."""
+
+    @classmethod
+    @abstractmethod
+    def pretrained(cls, names: Iterable[str], path: Path | None) -> dict[str, Layer]:
+        """These layers as they were published, from `path` or else from the hub."""
+
+    def split(self, first_tuned: str | None) -> tuple[nn.Sequential, nn.Sequential]:
+        """The parts before a layer, and those from it on. With None, the second half is empty."""
+        parts = list(self.named_children())
+        cut = [name for name, _ in parts].index(first_tuned) if first_tuned else len(parts)
+        return nn.Sequential(OrderedDict(parts[:cut])), nn.Sequential(OrderedDict(parts[cut:]))

@@ -1,0 +1,161 @@
+"""Layers on oneDNN's int8 kernels, for x86 processors.
+
+They pass each other `Quantised` values, which answer the few tensor methods that the model calls
+between its layers. So the model's own code runs them unchanged.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from roicli.model.layers import same_padding
+from roicli.model.normalise import Normalise
+from roicli.model.spec import Preprocessing
+from roicli.model.weights import Factor, Layer
+
+SIGNED_ZERO = 128  # the image and the maps between two factors; a ReLU's output has its zero at 0
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """uint8 `values` that stand for (value - zero) * step. Until rounded, they are floats.
+
+    `widening` is how much coarser than calibrated the steps are, for this image.
+    """
+
+    values: Tensor
+    step: float
+    zero: int = 0
+    widening: float = 1.0
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.values.shape
+
+    def holding(self, values: Tensor) -> Self:
+        return replace(self, values=values)
+
+    def permute(self, *order: int) -> Self:
+        return self.holding(self.values.permute(order))
+
+    def flatten(self, start: int) -> Self:
+        return self.holding(self.values.flatten(start))
+
+    def relu_(self) -> Self:
+        assert self.zero == 0, "only a layer's last factor is followed by a ReLU"
+        return self
+
+    def float(self) -> Tensor:
+        return (self.values.float() - self.zero) * self.step
+
+
+def step_for(magnitude: float, zero: int) -> float:
+    return max(magnitude, 1e-6) / (255 - zero)
+
+
+def rounded(values: Tensor) -> Tensor:
+    """Floats as the nearest uint8. By way of int16 it takes half as long."""
+    return (values + 0.5).clamp_(0, 255).to(torch.int16).to(torch.uint8)
+
+
+class Int8Product:
+    """One int8 convolution or matrix product, of inputs whose zero is at `zero`."""
+
+    def __init__(self, factor: Factor, zero: int, activation: str = "none") -> None:
+        weight, onednn = factor.weight, torch.ops.onednn
+        geometry: tuple[object, ...] = ()
+        if weight.ndim == 4:
+            geometry = (
+                [1, 1],
+                same_padding(weight),
+                [1, 1],
+                1,
+            )  # stride, padding, dilation, groups
+            packed = onednn.qconv_prepack(weight, factor.scale, 1.0, zero, *geometry, None)
+            self._kernel = onednn.qconv2d_pointwise.default
+        else:
+            packed = onednn.qlinear_prepack(weight, None)
+            self._kernel = onednn.qlinear_pointwise.default
+        zeros = torch.zeros(len(weight), dtype=torch.long)
+        bias = None if factor.bias is None else factor.bias.float()
+        self._weights = (packed, factor.scale, zeros, bias, *geometry)
+        self._activation: tuple[object, ...] = (activation, [], "none" * (activation == "gelu"))
+
+    def to_int8(self, inputs: Quantised, step: float, zero: int) -> Tensor:
+        return self._run(inputs, step, zero, None)
+
+    def to_float(self, inputs: Quantised, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self._run(inputs, 1.0, 0, dtype)
+
+    def _run(self, inputs: Quantised, *output: object) -> Tensor:
+        source = (inputs.values, inputs.step, inputs.zero)
+        outputs: Tensor = self._kernel(*source, *self._weights, *output, *self._activation)
+        return outputs
+
+
+class Int8Layer(nn.Module):
+    """A layer and the ReLU after it. `ranges` are the magnitudes expected out of its factors."""
+
+    def __init__(
+        self,
+        layer: Layer,
+        ranges: list[float],
+        weight_limit: int,
+        *,
+        input_zero: int = 0,
+        float_output: bool = False,
+    ) -> None:
+        super().__init__()
+        self._float_output, self.output_step = float_output, step_for(ranges[-1], 0)
+        zeros = [input_zero, *[SIGNED_ZERO] * (len(layer) - 1), 0]
+        self._stages = [
+            (
+                Int8Product(factor.quantised(weight_limit), before, "none" if after else "relu"),
+                step_for(magnitude, after),
+                after,
+            )
+            for factor, magnitude, before, after in zip(
+                layer, ranges, zeros[:-1], zeros[1:], strict=True
+            )
+        ]
+
+    def forward(self, inputs: Quantised) -> Quantised | Tensor:
+        if inputs.values.is_floating_point():
+            inputs = inputs.holding(rounded(inputs.values))
+        for product, step, zero in self._stages:
+            if self._float_output and not zero:
+                return product.to_float(inputs)
+            step *= inputs.widening
+            inputs = Quantised(product.to_int8(inputs, step, zero), step, zero, inputs.widening)
+        return inputs
+
+
+class Int8Normalise(Normalise):
+    def __init__(self, rules: Preprocessing) -> None:
+        extremes = (max(m, 255 - m) / s for m, s in zip(rules.mean, rules.std, strict=True))
+        step = step_for(max(extremes), SIGNED_ZERO)
+        super().__init__(rules, step=step)
+        self.step = step
+        self.offset.add_(SIGNED_ZERO)
+
+    def forward(self, pixels: Tensor) -> Quantised:  # type: ignore[override]
+        return Quantised(super().forward(pixels), self.step, SIGNED_ZERO)
+
+
+class Int8MaxPool(nn.Module):
+    """2x2 max-pooling. torch's own kernel is slow on uint8."""
+
+    def __init__(self, ceil_mode: bool) -> None:
+        super().__init__()
+        self.ceil_mode = ceil_mode
+
+    def forward(self, inputs: Quantised) -> Quantised:
+        maps = inputs.values
+        height, width = maps.shape[2:]
+        if self.ceil_mode and (height % 2 or width % 2):
+            maps = functional.pad(maps, (0, width % 2, 0, height % 2))
+        maps = torch.maximum(maps[:, :, :-1:2], maps[:, :, 1::2])
+        return inputs.holding(torch.maximum(maps[..., :-1:2], maps[..., 1::2]))

@@ -1,0 +1,54 @@
+"""Several images at once on one device.
+
+Decoding, NMS and JSON are serial, so whole images side by side keep more cores busy than one
+image spread over all of them. On a GPU, each lane has its own stream.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+import torch
+
+from roicli.concurrency import map_ahead
+from roicli.speed.threads import allowed_cores, set_own_threads
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_MAX_LANES = 16  # beyond this, lanes would queue for Python's lock and add memory for nothing
+_MAX_GPU_LANES = 6
+
+
+def default_lanes(device: torch.device) -> int:
+    cores = allowed_cores()
+    if device.type == "cuda":
+        return max(min(cores, _MAX_GPU_LANES), 2)
+    return -(-cores // -(-cores // _MAX_LANES))
+
+
+def map_in_lanes(
+    work: Callable[[Item], Result],
+    items: Iterable[Item],
+    device: torch.device,
+    lanes: int | None = None,
+) -> Iterator[Result]:
+    cores, lanes = allowed_cores(), lanes or default_lanes(device)
+    if lanes == 1:
+        yield from map(work, items)
+        return
+    lane = threading.local()
+
+    def in_lane(item: Item) -> Result:
+        if not hasattr(lane, "ready"):
+            lane.ready = True
+            set_own_threads(max(cores // lanes, 1))
+            if device.type == "cuda":
+                torch.cuda.set_stream(torch.cuda.Stream(device))
+        result = work(item)
+        if device.type == "cuda":  # the result may be used on another stream
+            torch.cuda.current_stream(device).synchronize()
+        return result
+
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)  # the weights were copied on the default stream
+    yield from map_ahead(in_lane, items, lanes, depth=2 * lanes)

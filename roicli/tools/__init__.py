@@ -1,0 +1,1 @@
+"""The jobs that make one model file from others, or describe one."""

@@ -1,0 +1,167 @@
+"""`roicli.train`: from a dataset and a user's choices to a weights file."""
+
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from roicli.choices import POOL_MODES
+from roicli.errors import UsageError, check_choice, check_range
+from roicli.evaluating.evaluate import check_classes
+from roicli.files import Protected
+from roicli.model.storage import Place, load_weights, weights_file, weights_output
+from roicli.reading.datasets.load import (
+    TRAINING_SPLITS,
+    VALIDATION_SPLITS,
+    load_dataset,
+    with_proposals,
+)
+from roicli.reading.examples import Dataset
+from roicli.reading.images import check_readable
+from roicli.reporting import note, warn
+from roicli.speed.hardware import choose_device
+from roicli.speed.threads import within_allowed_cores
+from roicli.training import plan
+from roicli.training.cache import cache_directory, describe_cache
+from roicli.training.checkpoint import Checkpoint
+from roicli.training.fit import best_path, checkpoint_path, fit
+from roicli.training.processes import joined, process_rank
+from roicli.training.trainer import Trainer
+
+
+@within_allowed_cores()
+def train(
+    data: Place,
+    output: Place,
+    *,
+    split: Place | None = None,
+    val_split: Place | None = None,
+    epochs: int | None = None,
+    seed: int = 0,
+    resume: bool = False,
+    weights: Place | None = None,
+    backbone: Place | None = None,
+    tune_from: str | None = None,
+    head: str | None = None,
+    pool: str | None = None,
+    proposals: Place | None = None,
+    box_format: str | None = None,
+    size: int | None = None,
+    batch_size: int | None = None,
+    rate: float | None = None,
+    hard_examples: bool = False,
+    cache: bool = True,
+    device: str = "auto",
+    precision: str = "auto",
+) -> Path:
+    """Trains a detector and writes it to `output`. Keywords are the options of `roicli train`."""
+    check_choice("head", head, ("low-rank", "full"))
+    check_choice("pool", pool, (*POOL_MODES, "all"))
+    check_choice("precision", precision, ("auto", "fp32", "bf16"))
+    check_range("epochs", epochs, 1, 10**6)
+    check_range("batch_size", batch_size, 1, 10**4)
+    check_range("seed", seed, 0, 2**32)
+    check_range("size", size, 32, 3000)
+    check_range("rate", rate, 0, float("inf"))
+    output = Path(output)
+    if backbone and not weights:
+        warn("the shipped weights have their own backbone; see `weights='imagenet'`")
+
+    with joined(choose_device(str(device))) as own_device:
+        dataset = _load(data, split, TRAINING_SPLITS, proposals, box_format)
+        validation = None
+        if val_split:
+            validation = _load(data, val_split, VALIDATION_SPLITS, proposals, box_format)
+            _warn_of_overlap(dataset, validation)
+        read = Protected([data, weights_file(weights), backbone, proposals, split, val_split])
+        for part in filter(None, (dataset, validation)):
+            read.add_all([*part.photos, *part.label_files])
+        if validation:
+            read.check(best_path(output))
+
+        with nullcontext() if process_rank()[0] else weights_output(output, read):
+            checkpoint = _unfinished_run(output, resume, backbone)
+            source = checkpoint.start if checkpoint else plan.source_weights(weights, backbone)
+            recipe = plan.make_recipe(
+                source, dataset, own_device, epochs, seed, batch_size, tune_from, rate, precision,
+                hard_examples,
+            )  # fmt: skip
+            settings = asdict(recipe) | {
+                "start": weights and Path(weights).name,
+                "head": head, "pool": pool, "size": size, "images": len(dataset.examples),
+                "data": plan.dataset_digest(dataset),
+                "val_data": validation and plan.dataset_digest(validation),
+            }  # fmt: skip
+            if checkpoint:
+                _check_same(checkpoint.settings, settings, checkpoint_path(output))
+            elif resume and output.exists():
+                _check_finished(output, backbone, settings)
+                note(f"{output} is already finished")
+                return output
+            check_readable(dataset.photos + (validation.photos if validation else []))
+            if not checkpoint:
+                start = plan.starting_weights(source, dataset, seed, head, pool, size, own_device)
+                checkpoint = Checkpoint(start, settings, {})
+            if validation:
+                check_classes(validation, checkpoint.start.spec.classes)  # not an epoch later
+            maps = cache_directory() if cache and recipe.tune_from is None else None
+            trainer = Trainer(checkpoint.start, dataset, recipe, own_device, maps)
+            note(
+                f"{len(dataset.examples):,} images, {len(dataset.classes)} classes, "
+                f"{recipe.epochs} epochs on {own_device}"
+            )
+            fit(trainer, checkpoint, validation, output, backbone)
+        if maps:
+            note(f"cache at {describe_cache()}; `roicli cache --clear` empties it")
+        note(f"wrote {output}")
+    return output
+
+
+def _load(
+    data: Place,
+    split: Place | None,
+    defaults: tuple[str, ...],
+    proposals: Place | None,
+    box_format: str | None,
+) -> Dataset:
+    name = str(split) if split else None
+    dataset = load_dataset(Path(data), name, defaults, box_format=None if proposals else box_format)
+    if not any(len(example.boxes) for example in dataset.examples):
+        raise UsageError(f"{data}: the split {name or defaults[0]} has no labelled objects")
+    return with_proposals(dataset, Path(proposals), box_format) if proposals else dataset
+
+
+def _warn_of_overlap(dataset: Dataset, validation: Dataset) -> None:
+    trained_on, scored = ({path.resolve() for path in d.photos} for d in (dataset, validation))
+    if shared := trained_on & scored:
+        warn(
+            f"{len(shared)} validation images are also trained on, so the validation mAP is "
+            "too high"
+        )
+
+
+def _unfinished_run(output: Path, resume: bool, backbone: Place | None) -> Checkpoint | None:
+    if not (path := checkpoint_path(output)).exists():
+        return None
+    if not resume:
+        raise UsageError(f"{path} holds an unfinished run: pass `resume=True`, or delete it")
+    return Checkpoint.load(path, backbone)
+
+
+def _check_same(stored: dict[str, Any], settings: dict[str, Any], path: Path) -> None:
+    if changed := [
+        f"{name} was {value}, now {settings[name]}"
+        for name, value in stored.items()
+        if settings[name] != value
+    ]:
+        raise UsageError(
+            f"{path} is from another run ({'; '.join(changed)}); delete it to start again"
+        )
+
+
+def _check_finished(output: Path, backbone: Place | None, settings: dict[str, Any]) -> None:
+    last = (load_weights(output, backbone).spec.history or [{}])[-1]
+    if last.get("step") != "train" or any(last.get(k, v) != v for k, v in settings.items()):
+        raise UsageError(
+            f"{output} is from another run and has no checkpoint; drop `resume=True` to replace it"
+        )
