@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from roicli.exporting.export import export
     from roicli.ops.pool import pool
     from roicli.results.records import detection_record
+    from roicli.results.scored import Scored
     from roicli.results.types import Detections, Features, Proposals, Regions, Result
     from roicli.scene import Scene
     from roicli.tools.convert import convert
@@ -27,6 +28,7 @@ __all__ = [
     "Result",
     "RoicliError",
     "Scene",
+    "Scored",
     "UsageError",
     "convert",
     "detection_record",
@@ -40,6 +42,7 @@ _HOMES = {
     **dict.fromkeys(("Detections", "Features", "Proposals", "Regions", "Result"), "results.types"),
     "Detector": "detector",
     "Scene": "scene",
+    "Scored": "results.scored",
     "convert": "tools.convert",
     "detection_record": "results.records",
     "evaluate": "evaluating.evaluate",

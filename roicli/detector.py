@@ -19,6 +19,7 @@ from roicli.model.storage import load_weights
 from roicli.model.weights import Weights
 from roicli.reading.images import ImageSource, Photo, read_image, snapshot
 from roicli.reading.sources import images_under
+from roicli.results.scored import Scored
 from roicli.results.types import Features, Proposals, Result
 from roicli.scene import Scene
 from roicli.speed.accelerate import accelerate
@@ -96,6 +97,9 @@ class Detector:
         return self.encode(image).detect(boxes, box_format)
 
     __call__ = detect
+
+    def score(self, image: ImageSource, boxes: Any, box_format: str | None = None) -> Scored:
+        return self.encode(image).score(boxes, box_format)
 
     def propose(self, image: ImageSource) -> Proposals:
         return self.encode(image).propose()

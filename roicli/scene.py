@@ -18,6 +18,7 @@ from roicli.ops.boxes import clip, deltas_between, has_area
 from roicli.ops.devices import to_host
 from roicli.reading.boxes import CONVENTIONS, BoxRows, any_rows
 from roicli.reading.images import ImageSource
+from roicli.results.scored import Scored
 from roicli.results.types import Array, Detections, Features, Proposals, Regions, Result
 from roicli.speed.threads import within_allowed_cores
 
@@ -78,6 +79,18 @@ class Scene:
         return Result(
             self.width, self.height, self._classes, proposals, regions, detections, self._image
         )
+
+    @within_allowed_cores()
+    @torch.inference_mode()
+    def score(self, boxes: Any, box_format: str | None = None) -> Scored:
+        """One class for each given box: nothing is moved, merged or dropped."""
+        if boxes is None:
+            raise InputError("there are no boxes to score; give them as `proposals=`")
+        given = self.propose(boxes, box_format)
+        scores = self.encoded.score(self._on_device(given))
+        columns = to_host(scores.logits, scores.logits.softmax(1), scores.deltas)
+        regions = self._regions(given, *columns)
+        return Scored.of(self.encoded.photo_hw, self._classes, given, regions, self._image)
 
     @within_allowed_cores()
     @torch.inference_mode()

@@ -90,7 +90,9 @@ def detect(
         max_proposals=max_proposals, classes=o.split_names(classes),
     )  # fmt: skip
     task = DetectTask(chosen, raw, bool(draw), bool(crops))
-    exit_with_summary(run_job(task, sources, model, outputs, jobs, print_results), task.noun)
+    tally = run_job(task, sources, model, outputs, jobs, print_results)
+    on_a_terminal = sys.stdout.isatty() or sys.stderr.isatty()
+    exit_with_summary(tally, task.noun, model.limits() if on_a_terminal else None)
 
 
 def propose(

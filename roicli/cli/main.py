@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from roicli.cli import convert, detect, evaluate, features, inspect, train
+from roicli.cli import convert, detect, evaluate, features, inspect, score, train
 from roicli.errors import InputError, UsageError
 from roicli.speed.memory import tune_process_memory
 from roicli.writing.terminal import say, showing_reports
@@ -28,6 +28,7 @@ app = typer.Typer(
 _ParsingError: Any = typer.BadParameter.__base__
 COMMANDS: dict[str, Callable[..., None]] = {
     "detect": detect.detect,
+    "score": score.score,
     "propose": detect.propose,
     "features": features.features,
     "explain": inspect.explain,

@@ -23,8 +23,10 @@ def print_results(pieces: Iterable[bytes]) -> None:
             sys.stdout.buffer.flush()
 
 
-def exit_with_summary(tally: "Tally", noun: str) -> NoReturn:
+def exit_with_summary(tally: "Tally", noun: str, remark: str | None = None) -> NoReturn:
     say(tally.summary(noun))
+    if remark:
+        say(remark)
     if tally.failed_before:
         say(f"{tally.failed_before:,} had failed before; only a new run tries them again")
     raise typer.Exit(int(bool(tally.failed or tally.failed_before)))

@@ -18,12 +18,12 @@ from roicli.reading.datasets.load import VALIDATION_SPLITS, load_dataset, with_p
 from roicli.reading.examples import Dataset, Example
 from roicli.reporting import progress, warn
 from roicli.results.types import Array, Result
+from roicli.text import some
 
 if TYPE_CHECKING:
     from roicli.detector import Detector
 
 File = str | os.PathLike[str]
-_MOST_NAMES = 20  # in one message
 
 
 def evaluate(
@@ -134,16 +134,11 @@ def _checked_match(
 ) -> ClassMatch:
     match = ClassMatch.of(classes[1:], dataset, class_map, "the weights")
     if match.lacking:
-        message = f"the weights know no {_some(match.lacking)}"
+        message = f"the weights know no {some(match.lacking)}"
         if not any(match.numbers.values()):
-            raise UsageError(f"{message}; their classes are {_some(classes[1:])}{mend}")
+            raise UsageError(f"{message}; their classes are {some(classes[1:])}{mend}")
         warn(f"{message}, so the AP there is 0{mend}")
     return match
-
-
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _warn_of_caps(detector: "Detector", dataset: Dataset) -> None:

@@ -143,6 +143,16 @@ class Sources:
         """The proposals, if they are all in one file."""
         return self._boxes.collection if self._boxes else None
 
+    @property
+    def may_have_boxes(self) -> bool:
+        """False if none were named, none can be piped in, and no image has any beside it."""
+        if self.proposals or self.streamed:
+            return True
+        try:
+            return any(self._boxes and self._boxes.own_file(*listed) for listed in self.listed)
+        except InputError:  # two files for one image, which its own record will tell
+            return True
+
     def inputs(self, shard: tuple[int, int] = (0, 1)) -> Iterator[Input]:
         """Inputs of other shards come too, unopened, because they take up output names."""
         listed = (

@@ -1,6 +1,8 @@
 """Which of a model's class names and a dataset's mean the same thing."""
 
-from collections.abc import Collection, Mapping
+import functools
+import unicodedata
+from collections.abc import Collection, Iterable, Mapping
 
 from roicli.errors import UsageError
 
@@ -9,6 +11,29 @@ _VOC_TO_COCO = {
     "pottedplant": "potted plant", "sofa": "couch", "tvmonitor": "tv",
 }  # fmt: skip
 _OTHER_SPELLING = _VOC_TO_COCO | {coco: voc for voc, coco in _VOC_TO_COCO.items()}
+
+
+def plain_name(name: object) -> str:
+    """A name without what people vary freely: letter case, spacing, underscores and hyphens."""
+    text = unicodedata.normalize("NFKC", str(name)).casefold()
+    return " ".join(text.replace("_", " ").replace("-", " ").split())
+
+
+def class_numbers(labels: Iterable[object], classes: tuple[str, ...]) -> list[int]:
+    """Each label's place in `classes`, in any spelling. The background's 0 stands for none."""
+    exact, loose = _numbers(classes)
+    return [
+        0 if label is None else exact.get(str(label)) or loose.get(plain_name(label), 0)
+        for label in labels
+    ]
+
+
+@functools.lru_cache(4)
+def _numbers(classes: tuple[str, ...]) -> tuple[dict[str, int], dict[str, int]]:
+    exact = {name: number for number, name in enumerate(classes) if number}
+    plain = {plain_name(name): number for name, number in exact.items()}
+    other = {_OTHER_SPELLING[name]: plain[name] for name in plain.keys() & _OTHER_SPELLING.keys()}
+    return exact, other | plain
 
 
 def match_classes(

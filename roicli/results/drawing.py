@@ -36,18 +36,24 @@ def font(size: int) -> ImageFont.FreeTypeFont:
 
 def draw_detections(image: Image.Image, detections: Detections) -> Image.Image:
     """A copy of the image with every box, and a label for each that has room for one."""
+    best_first = detections[np.argsort(-detections.scores, kind="stable")]
+    texts = map("{} {:.2f}".format, best_first.labels, best_first.scores)
+    colours = map(class_colour, best_first.class_ids.tolist())
+    return draw_boxes(image, list(zip(best_first.boxes.tolist(), texts, colours, strict=True)))
+
+
+def draw_boxes(
+    image: Image.Image, marked: Sequence[tuple[Sequence[float], str, Colour]]
+) -> Image.Image:
+    """Earlier boxes lie on top, and have the first choice of room for their text."""
     canvas = image.copy()
     pen = ImageDraw.Draw(canvas)
     text_size = max(round(math.sqrt(canvas.width * canvas.height) / 36), 11)
-    boxes = detections.boxes.tolist()
-    colours = [class_colour(class_id) for class_id in detections.class_ids.tolist()]
-    best_first = np.argsort(-detections.scores, kind="stable").tolist()
-    for row in reversed(best_first):
-        pen.rectangle(boxes[row], outline=colours[row], width=max(text_size // 6, 2))
+    for box, _, colour in reversed(marked):
+        pen.rectangle(box, outline=colour, width=max(text_size // 6, 2))
     labels = Labels(canvas, text_size)
-    for row in best_first:
-        text = f"{detections.labels[row]} {detections.scores[row]:.2f}"
-        labels.draw(text, boxes[row], colours[row])
+    for box, text, colour in marked:
+        labels.draw(text, box, colour)
     return canvas
 
 

@@ -1,11 +1,13 @@
 """Results as the JSON records of docs/output.md."""
 
 import json
+import math
 from typing import Any
 
 import numpy as np
 import orjson
 
+from roicli.results.scored import TOP, Scored
 from roicli.results.types import Array, Proposals, Result
 
 Record = dict[str, Any]
@@ -13,6 +15,9 @@ _SKIPPED = "no area inside the image"
 
 
 def detection_record(result: Result, raw: bool = False) -> Record:
+    """The record that `roicli detect` writes, or for a scored result that of `roicli score`."""
+    if isinstance(result, Scored):
+        return score_record(result)
     proposals, found = result.proposals, result.detections
     columns = {
         "label": found.labels.tolist(),
@@ -23,18 +28,32 @@ def detection_record(result: Result, raw: bool = False) -> Record:
         "delta": _rounded(found.deltas, 6).tolist(),
     }
     sources = _sources(proposals)
-    record = {
-        "width": result.width,
-        "height": result.height,
-        "proposals": proposals.origin,
-        "detections": _with_sources(_rows(columns), sources),
-    }
+    record = _record(result, _with_sources(_rows(columns), sources))
     if raw:
         record |= {
             "classes": list(result.classes),
             "regions": _with_sources(_regions(result), sources),
         }
     return record
+
+
+def score_record(scored: Scored, top: int = TOP) -> Record:
+    proposals, found = scored.proposals, scored.detections
+    columns = {
+        "index": found.indices.tolist(),
+        "box": _rounded(found.boxes, 6).tolist(),
+        "label": found.labels.tolist(),
+        "score": _rounded(found.scores, 6).tolist(),
+        "top": [{name: round(s, 6) for name, s in own.items()} for own in scored.top(top)],
+    }
+    rows = _with_sources(_rows(columns), _carried(proposals))
+    own_scores = _rounded(scored.source_label_scores, 6).tolist()
+    for row, label, score in zip(rows, scored.source_labels, own_scores, strict=True):
+        if label is not None:
+            row["source_label_score"] = None if math.isnan(score) else score
+        if proposals.skipped[row["index"]]:
+            row |= {"label": None, "score": None, "skipped": _SKIPPED}
+    return _record(scored, rows)
 
 
 def proposal_record(proposals: Proposals, width: int, height: int) -> Record:
@@ -58,6 +77,15 @@ def to_line(record: Record) -> bytes:
     return json.dumps(record, separators=(",", ":"), default=np.ndarray.tolist).encode() + b"\n"
 
 
+def _record(result: Result, detections: list[Record]) -> Record:
+    return {
+        "width": result.width,
+        "height": result.height,
+        "proposals": result.proposals.origin,
+        "detections": detections,
+    }
+
+
 def _regions(result: Result) -> list[Record]:
     regions, proposals = result.regions, result.proposals
     rows = _rows(
@@ -76,11 +104,15 @@ def _regions(result: Result) -> list[Record]:
     return rows
 
 
-def _sources(proposals: Proposals) -> dict[int, Record]:
-    sources: dict[int, Record] = {
+def _carried(proposals: Proposals) -> dict[int, Record]:
+    return {
         index: {name: extra[name] for name in ("id", "label", "score") if name in extra}
         for index, extra in enumerate(proposals.extras or ())
     }
+
+
+def _sources(proposals: Proposals) -> dict[int, Record]:
+    sources = _carried(proposals)
     for index in np.flatnonzero((proposals.given != proposals.boxes).any(1)).tolist():
         sources.setdefault(index, {})["box"] = _rounded(proposals.given[index], 4).tolist()
     return sources

@@ -87,11 +87,14 @@ class Result:
 
     def plot(self) -> Image.Image:
         """The image with its detections drawn on it. An image given by its path is read again."""
-        from roicli.results.drawing import draw_detections
-
         if self.image is None:
             raise UsageError("this result does not know its image")
-        return draw_detections(read_image(self.image).pixels, self.detections)
+        return self.drawn_on(read_image(self.image).pixels)
+
+    def drawn_on(self, photo: Image.Image) -> Image.Image:
+        from roicli.results.drawing import draw_detections
+
+        return draw_detections(photo, self.detections)
 
     def _repr_jpeg_(self) -> bytes:
         from roicli.results.drawing import encode_picture

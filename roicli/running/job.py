@@ -1,4 +1,4 @@
-"""A whole run of `detect`, `propose` or `features`: one task on every input, into the outputs."""
+"""A whole run of a command such as `detect`: one task on every input, into the outputs."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager

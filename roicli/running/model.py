@@ -8,6 +8,7 @@ from roicli.detector import Detector
 from roicli.model.spec import Spec
 from roicli.model.storage import Place, load_weights, weights_file
 from roicli.reporting import warn
+from roicli.text import counted
 
 
 class LoadedModel:
@@ -19,11 +20,20 @@ class LoadedModel:
         self.options, self.ray = options, ray
         self.weights = load_weights(weights, backbone)
         self._weights_file = weights_file(weights)
+        self._name = f"the model {weights}" if weights else "the default model (VGG16)"
         self.files = [self._weights_file, backbone]  # which no output may replace
         # With Ray, this one only checks the options: the workers choose their own devices.
         own: dict[str, Any] = {"device": "cpu", "precision": "auto"} if ray else {}
         self.detector = Detector(self.weights, **options | own)
         warn_if_untrained_mode(self.detector.spec, self.detector.pool)
+
+    def limits(self) -> str:
+        """Which model this is and how much it knows, for someone who may not have chosen it."""
+        known = counted(len(self.detector.classes) - 1, "class")
+        return (
+            f"{self._name} knows {known} (see roicli info) and gives their names to other things "
+            "too; `prompt=` finds anything by name"
+        )
 
     def settings(self) -> dict[str, Any]:
         """All about the model that decides a result, which a resumed run must share."""

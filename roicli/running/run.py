@@ -3,7 +3,7 @@
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from roicli import reporting
 from roicli.files import Protected
@@ -26,6 +26,7 @@ class Tally:
     failed_before: int = 0
     found: int = 0
     seconds: float = 0.0
+    unknown_labels: Counter[str] = field(default_factory=Counter)
 
     @property
     def has_results(self) -> bool:
@@ -79,6 +80,7 @@ class Run:
                     advised = True
                 self.tally.succeeded += not outcome.error
                 self.tally.found += outcome.count
+                self.tally.unknown_labels.update(outcome.unknown_labels)
                 if not (total and item.frame and item.frame.number):  # a total counts files
                     advance()
                 yield outcome

@@ -15,8 +15,9 @@ from roicli.model.resizing import zoom_for
 from roicli.reading.images import ImageSource, read_image
 from roicli.reading.names import is_video_name
 from roicli.reading.sources import Input
-from roicli.results.drawing import crop_detections, draw_detections, encode_picture, picture_suffix
-from roicli.results.records import Record, detection_record, proposal_record, to_line
+from roicli.results.drawing import crop_detections, encode_picture, picture_suffix
+from roicli.results.records import Record, detection_record, proposal_record, score_record, to_line
+from roicli.results.scored import TOP
 from roicli.results.types import Array, Proposals, Result
 from roicli.scene import Scene
 from roicli.text import counted
@@ -32,7 +33,7 @@ class Outcome:
     """What came of one input: its record as a `line`, and the files to write for it.
 
     `image_file` holds its labels or features. `count` is what the summary adds up. `advice` is a
-    warning that a run gives only once.
+    warning that a run gives only once. `unknown_labels` has one for each box that cannot be judged.
     """
 
     line: bytes = b""
@@ -40,6 +41,7 @@ class Outcome:
     error: str | None = None
     warnings: list[str] = field(default_factory=list)
     advice: str | None = None
+    unknown_labels: list[str] = field(default_factory=list)
     image_file: bytes | None = None
     drawing: bytes | None = None
     drawn_frame: Image.Image | None = None
@@ -168,11 +170,39 @@ class DetectTask(Task):
                     (name + suffix, encode_picture(crop, suffix))
                     for name, crop in crop_detections(photo, found)
                 ]
-            if self.draw and is_video_name(item.name):
-                outcome.drawn_frame = draw_detections(photo, found)
-            elif self.draw:
-                outcome.drawing = encode_picture(draw_detections(photo, found), suffix)
+            if self.draw:
+                _keep_drawing(result.drawn_on(photo), item, outcome)
         return detection_record(result, self.raw)
+
+
+@dataclass(frozen=True)
+class ScoreTask(Task):
+    """Gives each of the user's boxes its `top` classes."""
+
+    top: int = TOP
+    draw: bool = False
+    noun = "box"
+
+    def settings(self) -> dict[str, Any]:
+        return {"command": "score", "top": self.top}
+
+    def answer(
+        self, item: Input, scene: Scene, given: Proposals | None, outcome: Outcome
+    ) -> Record:
+        scored = scene.score(given)
+        outcome.count = len(scored.detections)
+        own = zip(scored.source_labels, scored.source_class_ids, strict=True)
+        outcome.unknown_labels = [str(name) for name, k in own if name is not None and not k]
+        if self.draw:
+            _keep_drawing(scored.drawn_on(read_image(_source(item)).pixels), item, outcome)
+        return score_record(scored, self.top)
+
+
+def _keep_drawing(drawn: Image.Image, item: Input, outcome: Outcome) -> None:
+    if is_video_name(item.name):
+        outcome.drawn_frame = drawn
+    else:
+        outcome.drawing = encode_picture(drawn, picture_suffix(item.relative.suffix))
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,12 @@ import csv
 import io
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from roicli.reading.boxes.text import guard_cell
 from roicli.reading.names import image_id
 from roicli.reporting import warn
-from roicli.results.records import to_line
+from roicli.results.records import Record, to_line
 from roicli.text import counted, printable
 from roicli.writing.tables import table
 
@@ -18,6 +17,9 @@ _CSV_HEADER = (
     "image", "width", "height", "label", "score", "x1", "y1", "x2", "y2", "index",
     "source_id", "source_label", "source_score", "frame", "time", "error",
 )  # fmt: skip
+
+_SCORES_HEADER = (*_CSV_HEADER[:13], "source_label_score", *_CSV_HEADER[13:], "top")
+_CORNERS = ("x1", "y1", "x2", "y2")
 
 
 def json_array(lines: Iterable[bytes]) -> Iterator[bytes]:
@@ -29,6 +31,39 @@ def json_array(lines: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def detection_tables(lines: Iterable[bytes]) -> Iterator[bytes]:
+    def of_image(found: list[Record]) -> str:
+        rows = [("", d["label"], _shown(d["score"]), *_corners(d), d["index"]) for d in found]
+        return table(rows, ("", "label", "score", *_CORNERS, "index"), 2)
+
+    return _tables(lines, of_image, "nothing found")
+
+
+def score_tables(lines: Iterable[bytes]) -> Iterator[bytes]:
+    """A `!` marks each box whose own label is a class of the model, but not the best one."""
+
+    def row(box: Record) -> tuple[object, ...]:
+        source, own = box.get("source", {}), box.get("source_label_score")
+        return (
+            "!" if own is not None and own < box["score"] else "",
+            source.get("id", ""), source.get("label", ""), box["label"] or "(no area)",
+            _shown(box["score"]), _shown(own), *_corners(box), box["index"],
+        )  # fmt: skip
+
+    header = ("", "id", "your label", "label", "score", "yours", *_CORNERS, "index")
+    return _tables(lines, lambda boxes: table(map(row, boxes), header, 4), "no boxes")
+
+
+def _shown(score: float | None) -> str:
+    return "-" if score is None else f"{score:.3f}"
+
+
+def _corners(found: Record) -> list[str]:
+    return [f"{x:.1f}" for x in found["box"]]
+
+
+def _tables(
+    lines: Iterable[bytes], of_image: Callable[[list[Record]], str], empty: str
+) -> Iterator[bytes]:
     for record in map(json.loads, lines):
         title = printable(record["image"]) + (
             f" frame {record['frame']}" if "frame" in record else ""
@@ -36,34 +71,34 @@ def detection_tables(lines: Iterable[bytes]) -> Iterator[bytes]:
         if "error" in record:
             text = f"{title}: failed\n"
         elif found := record["detections"]:
-            rows = [
-                ("", d["label"], f"{d['score']:.3f}", *(f"{x:.1f}" for x in d["box"]), d["index"])
-                for d in found
-            ]
-            header = ("", "label", "score", "x1", "y1", "x2", "y2", "index")
-            text = f"{title} ({record['width']}x{record['height']})\n{table(rows, header, 2)}"
+            text = f"{title} ({record['width']}x{record['height']})\n{of_image(found)}"
         else:
-            text = f"{title}: nothing found\n"
+            text = f"{title}: {empty}\n"
         yield text.encode()
 
 
-def csv_table(lines: Iterable[bytes]) -> Iterator[bytes]:
+def csv_table(lines: Iterable[bytes], header: Sequence[str] = _CSV_HEADER) -> Iterator[bytes]:
     """A row for each detection, and one without a box for an image that has none."""
-    yield _csv_rows([dict(zip(_CSV_HEADER, _CSV_HEADER, strict=True))])
+    yield _csv_rows([dict(zip(header, header, strict=True))], header)
     for record in map(json.loads, lines):
         rows = [
             record
             | found
-            | dict(zip(("x1", "y1", "x2", "y2"), found["box"], strict=True))
+            | dict(zip(_CORNERS, found["box"], strict=True))
             | {f"source_{name}": value for name, value in found.get("source", {}).items()}
+            | {"top": json.dumps(found.get("top"), ensure_ascii=False)}
             for found in record.get("detections", ())
         ]
-        yield _csv_rows(rows or [record])
+        yield _csv_rows(rows or [record], header)
 
 
-def _csv_rows(rows: list[dict[str, Any]]) -> bytes:
+def score_csv(lines: Iterable[bytes]) -> Iterator[bytes]:
+    return csv_table(lines, _SCORES_HEADER)
+
+
+def _csv_rows(rows: list[Record], header: Sequence[str]) -> bytes:
     text = io.StringIO()
-    cells = ([row.get(name) for name in _CSV_HEADER] for row in rows)
+    cells = ([row.get(name) for name in header] for row in rows)
     csv.writer(text).writerows(
         [guard_cell(c) if isinstance(c, str) else c for c in row] for row in cells
     )

@@ -59,6 +59,11 @@ DETECTION_FORMATS: list[Format[Result]] = [
     Format("voc", ".xml", image_file=labels.voc_xml),
     Format("yolo", ".txt", image_file=labels.yolo_text, class_list="classes.txt"),
 ]
+SCORE_FORMATS: list[Format[Result]] = [
+    *DETECTION_FORMATS[:2],
+    Format("table", document=lambda _: documents.score_tables),
+    Format("csv", ".csv", document=lambda _: documents.score_csv),
+]
 FEATURE_FORMATS: list[Format[dict[str, Array]]] = [
     Format("npz", ".npz", image_file=features.npz),
     Format("tsv", ".tsv", document=lambda _: documents.bottom_up_tsv),
