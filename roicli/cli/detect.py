@@ -27,8 +27,8 @@ def detect(
             "--format",
             metavar="NAME",
             help=(
-                "jsonl, json, table, coco, csv, voc or yolo. Default: by the suffix of -o, a "
-                "table on a terminal, else jsonl."
+                "jsonl, json, table, csv, coco, coco-dataset, label-studio, voc or yolo. Default: "
+                "by the suffix of -o, a table on a terminal, else jsonl."
             ),
         ),
     ] = None,

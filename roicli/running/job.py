@@ -57,7 +57,7 @@ def _render(sources: Sources, model: LoadedModel, outputs: Outputs) -> Render | 
         return None
     detector = model.detector
     classes, ids = detector.classes[1:], tuple(detector.spec.category_ids or ())
-    facts = RunFacts(classes, ids, sources, outputs.coco_ids, outputs.class_map)
+    facts = RunFacts(classes, ids, sources, outputs.coco_ids, outputs.class_map, outputs.file)
     return outputs.format.document(facts)
 
 

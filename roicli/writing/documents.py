@@ -117,6 +117,11 @@ class _UniqueIds:
         return wanted if self._owners.setdefault(wanted, name) == name else name
 
 
+def coco_box(box: list[float]) -> list[float]:
+    left, top, right, bottom = box
+    return [left, top, round(right - left, 2), round(bottom - top, 2)]
+
+
 def coco_results(
     lines: Iterable[bytes], id_of_image: Callable[[str], int | str], category_ids: dict[str, int]
 ) -> Iterator[bytes]:
@@ -131,12 +136,11 @@ def coco_results(
                 if found["label"] not in category_ids:
                     unlisted[found["label"]] += 1
                     continue
-                left, top, right, bottom = found["box"]
                 yield to_line(
                     {
                         "image_id": number,
                         "category_id": category_ids[found["label"]],
-                        "bbox": [left, top, round(right - left, 2), round(bottom - top, 2)],
+                        "bbox": coco_box(found["box"]),
                         "score": found["score"],
                         "file_name": name,
                         "category_name": found["label"],

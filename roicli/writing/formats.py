@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from roicli.errors import UsageError
 from roicli.reading.sources import Sources
 from roicli.results.types import Array, Result
-from roicli.writing import documents, features, labels
+from roicli.writing import documents, features, labels, prelabels
 from roicli.writing.coco_ids import CocoIds
 from roicli.writing.journal import Render
 
@@ -25,6 +25,13 @@ class RunFacts:
     sources: Sources
     coco_ids: Path | None
     class_map: Mapping[str, str]
+    output: Path | None
+
+    @property
+    def folder_for_names(self) -> Path | None:
+        """Where a dataset's paths start, or None to leave them as they were given."""
+        is_listed = not self.sources.streamed
+        return prelabels.folder_for_names(self.sources.root, self.output) if is_listed else None
 
 
 @dataclass(frozen=True)
@@ -50,12 +57,25 @@ def _coco_results(run: RunFacts) -> Render:
     return partial(documents.coco_results, id_of_image=ids.of_image, category_ids=ids.categories)
 
 
+def _coco_dataset(run: RunFacts) -> Render:
+    if run.coco_ids:
+        raise UsageError("`coco_ids=` is for `format='coco'`; a new dataset numbers its own images")
+    ids = dict(zip(run.classes, run.category_ids or range(1, len(run.classes) + 1), strict=True))
+    return partial(prelabels.coco_dataset, category_ids=ids, folder=run.folder_for_names)
+
+
+def _label_studio(run: RunFacts) -> Render:
+    return partial(prelabels.label_studio_tasks, folder=run.folder_for_names)
+
+
 DETECTION_FORMATS: list[Format[Result]] = [
     Format("jsonl", ".jsonl", holds_raw=True),
     Format("json", ".json", document=lambda _: documents.json_array, holds_raw=True),
     Format("table", document=lambda _: documents.detection_tables),
     Format("csv", ".csv", document=lambda _: documents.csv_table),
     Format("coco", document=_coco_results, holds_frames=False),
+    Format("coco-dataset", document=_coco_dataset, holds_frames=False),
+    Format("label-studio", document=_label_studio, holds_frames=False),
     Format("voc", ".xml", image_file=labels.voc_xml),
     Format("yolo", ".txt", image_file=labels.yolo_text, class_list="classes.txt"),
 ]
