@@ -10,7 +10,7 @@ from roicli.results.records import Record, to_line
 from roicli.writing.documents import coco_box, json_array
 
 
-def folder_for_names(images: Path, output: Path | None) -> Path | None:
+def folder_for_names(images: str, output: Path | None) -> Path | None:
     """The output's folder, or the one above its annotations/, if the `images` lie within that."""
     if output is None:
         return None
