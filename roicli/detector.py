@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from roicli.errors import InputError, UsageError, check_range
-from roicli.inference.encoded import EncodedImage
+from roicli.inference.encoded import EncodedImage, backbone_maps
 from roicli.inference.selection import Selection
 from roicli.inference.tiles import TiledImage
 from roicli.model.backbones import backbone_of
@@ -23,6 +23,7 @@ from roicli.results.scored import Scored
 from roicli.results.types import Features, Proposals, Result
 from roicli.scene import Scene
 from roicli.speed.accelerate import accelerate
+from roicli.speed.batches import BatchingBackbone
 from roicli.speed.hardware import choose_device, choose_precision
 from roicli.speed.lanes import map_in_lanes
 from roicli.speed.threads import within_allowed_cores
@@ -73,8 +74,6 @@ class Detector:
         self.classes, self.stride = spec.classes, backbone_of(spec).stride
         self.device = choose_device(str(device))
         self.precision = choose_precision(precision, self.device, weights)
-        if self.device.type == "cuda" and self.precision == "fp32":
-            torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]  # not TF32
         self.pool = pool or spec.pooling.mode
         self.preprocessing = at_size(spec.preprocessing, size)
         self.tile = tile
@@ -87,6 +86,10 @@ class Detector:
         )
         self.max_proposals = max_proposals or (spec.rpn.after_nms if spec.rpn else 0)
         self.normalise, self.model = accelerate(weights, self.precision, self.device, pool)
+        self._backbone = BatchingBackbone(
+            partial(backbone_maps, normalise=self.normalise, model=self.model, device=self.device),
+            self.device,
+        )
 
     def __reduce__(self) -> tuple[Callable[[], "Detector"], tuple[()]]:
         return self._build_again, ()
@@ -137,7 +140,8 @@ class Detector:
         self, work: Callable[[Item], Answer], items: Iterable[Item], jobs: int | None = None
     ) -> Iterator[Answer]:
         """As `detect_many`, for any function that uses this detector."""
-        return map_in_lanes(work, items, self.device, jobs)
+        check_range("jobs", jobs, 1, 10**4)
+        return map_in_lanes(self._backbone.expecting(work), items, self.device, jobs)
 
     def read(self, image: ImageSource | Photo) -> Photo:
         """Decodes no more finely than the network needs."""
@@ -162,7 +166,7 @@ class Detector:
 
     def _run_backbone(self, photo: Photo, zoom: float | None = None) -> EncodedImage:
         scaled = scale_photo(photo, self.preprocessing, self.stride, zoom)
-        return EncodedImage.of(scaled, self.normalise, self.model, self.device)
+        return EncodedImage(self.model, scaled, self._backbone(scaled.pixels), self.device)
 
 
 def _for_plotting(image: ImageSource | Photo, photo: Photo) -> ImageSource | None:

@@ -127,7 +127,7 @@ class Scene:
         return Regions(logits, scores, deltas, decode)
 
     def _detections(self, found: Candidates, proposals: Proposals, regions: Regions) -> Detections:
-        if found.scores.isnan().any():
+        if found.scores.isnan().any() or found.boxes[found.scores >= 0].isnan().any():
             raise InputError(_WIDER_PRECISION)
         found = found.where(found.scores >= 0)
         rows, class_ids = found.rows.numpy(), found.classes.numpy()

@@ -30,7 +30,7 @@ class Candidates(NamedTuple):
         return self._replace(scores=torch.where(wanted, self.scores, DROPPED))
 
     def with_area(self) -> "Candidates":
-        return self.where((sizes(self.boxes) >= _LEAST_SIDE).all(1))
+        return self.where(~(sizes(self.boxes) < _LEAST_SIDE).any(1))  # an overflow stays in sight
 
     def best_first(self) -> "Candidates":
         return self.take(self.scores.argsort(descending=True, stable=True))

@@ -1,6 +1,8 @@
 """One photo after the backbone, ready to be asked about boxes many times."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Self
 
 import torch
@@ -10,6 +12,24 @@ from roicli.model.faster_rcnn import FasterRCNN
 from roicli.model.head import Scores
 from roicli.model.resizing import ScaledPhoto
 from roicli.ops.boxes import MAX_LOG_GROWTH, as_rois, clip, has_area
+from roicli.ops.devices import to_device
+from roicli.ops.tf32 import without_tf32
+
+
+def backbone_maps(
+    images: Sequence[Tensor],
+    normalise: Callable[[Tensor], Tensor],
+    model: FasterRCNN,
+    device: torch.device,
+) -> Tensor:
+    """(N,C,h,w) maps, from N scaled photos of one size."""
+    inputs = normalise(torch.stack([to_device(pixels, device) for pixels in images]))
+    with _exactly(inputs, device):
+        maps: Tensor = model.backbone(inputs)
+    if getattr(maps, "dtype", None) == torch.float16:
+        # RoIPool's kernel passes over a NaN, which would hide an overflow. It keeps an infinity.
+        maps.nan_to_num_(math.inf, math.inf, math.inf)
+    return maps
 
 
 class EncodedImage:
@@ -33,17 +53,15 @@ class EncodedImage:
         device: torch.device,
     ) -> Self:
         """Runs the backbone."""
-        pixels = scaled.pixels[None]
-        if device.type == "cuda":
-            pixels = pixels.pin_memory().to(device, non_blocking=True)
-        return cls(model, scaled, model.backbone(normalise(pixels)), device)
+        return cls(model, scaled, backbone_maps([scaled.pixels], normalise, model, device), device)
 
     def propose(self, count: int) -> tuple[Tensor, Tensor]:
         """The RPN's boxes and scores, rounded as when written, so that piping changes nothing.
 
         Any with no area come last, for the caller to drop once they are on the host.
         """
-        ((boxes, scores),) = self.model.propose(self.maps, self.coder, count)
+        with _exactly(self.maps, self.device):
+            ((boxes, scores),) = self.model.propose(self.maps, self.coder, count)
         boxes = clip(self.coder.to_photo(boxes.double()), self.photo_hw).round(decimals=2)
         order = has_area(boxes).argsort(descending=True, stable=True)
         return boxes[order], scores[order]
@@ -52,10 +70,16 @@ class EncodedImage:
         return as_rois([self.coder.to_input(boxes)])
 
     def score(self, boxes: Tensor) -> Scores:
-        scores = self.model.score(self.maps, self.rois(boxes))
+        with _exactly(self.maps, self.device):
+            scores = self.model.score(self.maps, self.rois(boxes))
         # So that the plain formula gives our boxes.
         scores.deltas[..., 2:].clamp_(max=MAX_LOG_GROWTH)
         return scores
 
     def features(self, boxes: Tensor, layer: str) -> Tensor:
-        return self.model.features(self.maps, self.rois(boxes), layer).contiguous()
+        with _exactly(self.maps, self.device):
+            return self.model.features(self.maps, self.rois(boxes), layer).contiguous()
+
+
+def _exactly(values: Tensor, device: torch.device) -> AbstractContextManager[None]:
+    return without_tf32(device.type == "cuda" and values.dtype == torch.float32)

@@ -12,7 +12,7 @@ from roicli.inference.tiles import TiledImage
 from roicli.ops.boxes import FAR_BOX, has_area, nms
 from roicli.ops.devices import constant
 
-_FEW_CANDIDATES = 400
+_FEW_ON_A_CPU, _FEW_ON_A_GPU = 400, 16_384
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,8 @@ def _is_among(classes: Tensor, chosen: tuple[int, ...], class_count: int) -> Ten
 
 
 def _in_groups(found: Candidates) -> list[Candidates]:
-    """NMS and voting are quadratic, so a CPU takes many candidates a class at a time."""
-    if not found.classes.is_cpu or len(found.classes) <= _FEW_CANDIDATES:
+    """NMS and voting are quadratic, so many candidates are taken a class at a time."""
+    if len(found.classes) <= (_FEW_ON_A_CPU if found.classes.is_cpu else _FEW_ON_A_GPU):
         return [found]
     classes, order = found.classes.sort(stable=True)
     counts = classes.unique_consecutive(return_counts=True)[1]
@@ -66,7 +66,7 @@ def _in_groups(found: Candidates) -> list[Candidates]:
 
 def _distinct(found: Candidates, rules: Selection) -> Candidates:
     """Those above the threshold that no better box of their class overlaps."""
-    above = found.where(found.scores >= rules.threshold)
+    above = found.where(~(found.scores < rules.threshold))  # an overflow stays in sight
     if not len(above.scores):
         return above
     # Each class is moved clear of the others, so that one NMS serves them all.

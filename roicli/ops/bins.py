@@ -40,12 +40,12 @@ def _round_half_away(values: Tensor) -> Tensor:
 
 def roi_pool_spans(low: Tensor, high: Tensor, length: int, size: int) -> Spans:
     first, last = _round_half_away(low)[:, None], _round_half_away(high)[:, None]
-    edges = _steps(size + 1, low) * ((last - first + 1).clamp(min=1) / low.new_tensor(size))
+    edges = _steps(size + 1, low) * ((last - first + 1).clamp(min=1) / low.new_full((), size))
     return _spans(first + edges[:, :-1].floor(), first + edges[:, 1:].ceil(), length)
 
 
 def keras_max_spans(low: Tensor, high: Tensor, length: int, size: int) -> Spans:
-    bin_length = ((high - low) / low.new_tensor(size))[:, None]
+    bin_length = ((high - low) / low.new_full((), size))[:, None]
     exact_start = low[:, None] + _steps(size, low) * bin_length
     start = exact_start.trunc()
     return _spans(start, torch.maximum((exact_start + bin_length).trunc(), start + 1), length)
@@ -60,7 +60,7 @@ def average_taps(low: Tensor, high: Tensor, length: int, size: int) -> Taps:
 
 def _bilinear(points: Tensor, weights: Tensor, last_cell: Tensor | int) -> Taps:
     """(R, size, samples) positions, each shared between the cells on its two sides."""
-    last = torch.as_tensor(last_cell, dtype=points.dtype, device=points.device)
+    last = last_cell if isinstance(last_cell, Tensor) else points.new_full((), last_cell)
     points = torch.minimum(points.clamp(min=0), last)
     below = points.floor()
     fraction = points - below
@@ -93,9 +93,9 @@ def corner_align_taps(low: Tensor, high: Tensor, length: int, size: int) -> Taps
 
 def crop_taps(low: Tensor, high: Tensor, length: int, size: int) -> Taps:
     """TensorFlow's crop_and_resize: corners included, zero outside the map."""
-    last = low.new_tensor(max(length - 1, 1))
+    last = low.new_full((), max(length - 1, 1))
     low, high = low / last, high / last
-    step = (high - low) * (length - 1) / low.new_tensor(size - 1)
+    step = (high - low) * (length - 1) / low.new_full((), size - 1)
     points = ((low * (length - 1))[:, None] + _steps(size, low) * step[:, None])[..., None]
     return _bilinear(points, ((points >= 0) & (points <= length - 1)).to(low.dtype), length - 1)
 

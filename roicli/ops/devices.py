@@ -11,6 +11,11 @@ def constant(values: Sequence[float], like: Tensor) -> Tensor:
     return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=True)
 
 
+def to_device(values: Tensor, device: torch.device) -> Tensor:
+    """For large tensors, which only pinned memory sends while the host goes on."""
+    return values if device.type == "cpu" else values.pin_memory().to(device, non_blocking=True)
+
+
 def to_host(*tensors: Tensor) -> list[Tensor]:
     """Tensors of one device on the CPU, for the price of one wait."""
     if tensors[0].is_cpu:

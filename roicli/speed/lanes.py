@@ -42,13 +42,36 @@ def map_in_lanes(
         if not hasattr(lane, "ready"):
             lane.ready = True
             set_own_threads(max(cores // lanes, 1))
-            if device.type == "cuda":
-                torch.cuda.set_stream(torch.cuda.Stream(device))
-        result = work(item)
-        if device.type == "cuda":  # the result may be used on another stream
-            torch.cuda.current_stream(device).synchronize()
-        return result
+        return work(item)
 
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)  # the weights were copied on the default stream
-    yield from map_ahead(in_lane, items, lanes, depth=2 * lanes)
+    if device.type != "cuda":
+        yield from map_ahead(in_lane, items, lanes, depth=2 * lanes)
+        return
+
+    def on_own_stream(drawn: tuple[Item, torch.cuda.Event]) -> Result:
+        if not hasattr(lane, "stream"):
+            lane.stream = torch.cuda.Stream(device)
+            torch.cuda.set_stream(lane.stream)
+        item, made = drawn
+        lane.stream.wait_event(made)
+        try:
+            return in_lane(item)
+        finally:
+            # The caller's stream may now read the result and free the item. roicli's own work ends
+            # on the host, so this has nothing left to wait for.
+            lane.stream.synchronize()
+
+    drawn = _drawn_on(torch.cuda.current_stream(device), items)
+    yield from map_ahead(on_own_stream, drawn, lanes, depth=2 * lanes)
+
+
+def _drawn_on(
+    stream: torch.cuda.Stream, items: Iterable[Item]
+) -> Iterator[tuple[Item, torch.cuda.Event]]:
+    """Each item, and the point on the caller's `stream` by which it is made.
+
+    Items are drawn on a thread of their own, and a generator may compute them on the GPU.
+    """
+    torch.cuda.set_stream(stream)
+    for item in items:
+        yield item, stream.record_event()

@@ -4,7 +4,7 @@ import gc
 import os
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from importlib import import_module
 from typing import cast
@@ -14,6 +14,7 @@ from torch import distributed, nn
 
 from roicli.errors import UsageError
 from roicli.reporting import logger
+from roicli.text import counted
 
 # The others wait while the first process validates, which can outlast NCCL's ten minutes.
 _LONGEST_WAIT = timedelta(days=1)
@@ -28,14 +29,7 @@ def joined(device: torch.device) -> Iterator[torch.device]:
         yield device
         return
     if device.type == "cuda":
-        processes, gpus = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
-        if processes > gpus:
-            raise UsageError(
-                f"torchrun started {processes} processes on a machine with {gpus} GPUs; lower its "
-                "--nproc-per-node, or use `device='cpu'`"
-            )
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
+        device = _own_gpu()
     # Imported any later, as torch itself would, its default arguments keep the group for ever.
     import_module("torch.distributed.nn")
     distributed.init_process_group(
@@ -44,13 +38,24 @@ def joined(device: torch.device) -> Iterator[torch.device]:
     was_silent = logger.disabled
     logger.disabled |= distributed.get_rank() > 0  # the first process speaks for all
     try:
-        yield device
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            yield device
     finally:
         logger.disabled = was_silent
         # A group that is still held keeps its threads, which can abort the process as it exits.
         _wrappers.clear()
         gc.collect()
         distributed.destroy_process_group()
+
+
+def _own_gpu() -> torch.device:
+    processes, gpus = int(os.environ["LOCAL_WORLD_SIZE"]), torch.cuda.device_count()
+    if processes > gpus:
+        raise UsageError(
+            f"torchrun started {processes} processes on a machine with {counted(gpus, 'GPU')}; "
+            "lower its --nproc-per-node, or use `device='cpu'`"
+        )
+    return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
 
 
 def with_shared_gradients(module: nn.Module) -> nn.Module:

@@ -10,6 +10,7 @@ from roicli.errors import UsageError, check_choice, check_range
 from roicli.evaluating.evaluate import check_classes
 from roicli.files import Protected
 from roicli.model.storage import Place, load_weights, weights_file, weights_output
+from roicli.ops.tf32 import without_tf32
 from roicli.reading.datasets.load import (
     TRAINING_SPLITS,
     VALIDATION_SPLITS,
@@ -67,7 +68,10 @@ def train(
     if backbone and not weights:
         warn("the shipped weights have their own backbone; see `weights='imagenet'`")
 
-    with joined(choose_device(str(device))) as own_device:
+    with (
+        joined(choose_device(str(device))) as own_device,
+        without_tf32(own_device.type == "cuda" and precision == "fp32"),
+    ):
         dataset = _load(data, split, TRAINING_SPLITS, proposals, box_format)
         validation = None
         if val_split:
