@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from roicli.converting.coders import coder_for
 from roicli.model.backbones import backbone_of
 from roicli.model.faster_rcnn import FasterRCNN
+from roicli.model.fit_head import FitHead, FitPooling
 from roicli.model.head import Head
 from roicli.model.layers import as_module, unfreeze
 from roicli.model.pooling import RoIPooling
@@ -42,13 +43,19 @@ def build_model(
     """The model around `layers`, by default the weights' own in float32. Nothing is trainable."""
     spec, backbone = weights.spec, backbone_of(weights.spec)
     layers = layers or float_layers(weights)
-    # A low-rank head has little room to overfit; a whole one gets the classic dropout.
-    dropout = 0.5 if len(weights.layers["fc6"]) == 1 else 0.2
+    rule, scales = spec.pooling.rule(pool), spec.coding.delta_scales
+    second_stage: tuple[RoIPooling, Head]
+    if spec.head == "fit":
+        semantic = weights.layers["cls_mean"][0].weight.shape[1]
+        second_stage = FitPooling(rule, backbone.stride, semantic), FitHead(layers, scales)
+    else:
+        # A low-rank head has little room to overfit; a whole one gets the classic dropout.
+        dropout = 0.5 if len(weights.layers["fc6"]) == 1 else 0.2
+        second_stage = RoIPooling(rule, backbone.stride), Head(layers, scales, dropout)
     return FasterRCNN(
         backbone(spec, layers),
         RegionProposalNetwork(layers, spec.rpn, backbone.stride) if spec.rpn else None,
-        RoIPooling(spec.pooling.rule(pool), backbone.stride),
-        Head(layers, spec.coding.delta_scales, dropout),
+        *second_stage,
         partial(coder_for, spec, backbone.stride),
     ).eval()
 

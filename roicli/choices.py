@@ -4,10 +4,10 @@ from typing import Literal, get_args
 
 PoolMode = Literal["pool", "align", "avg", "crop", "keras-max", "keras-resize"]
 Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
-FeatureLayer = Literal["pool5", "fc6", "fc7"]
+FeatureLayer = Literal["pool5", "fc6", "fc7", "mean"]
 
 POOL_MODES: tuple[str, ...] = get_args(PoolMode)
-FEATURE_LAYERS: tuple[str, ...] = get_args(FeatureLayer)
+DINOV2 = "dinov2"  # what `weights=` calls the second shipped model
 BACKGROUND = "__background__"
 
 BoxFormat = Literal[

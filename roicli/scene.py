@@ -14,6 +14,7 @@ from roicli.inference.encoded import EncodedImage
 from roicli.inference.selection import Selection, select
 from roicli.inference.tiles import TiledImage
 from roicli.model.coder import BoxCoder
+from roicli.model.head import Scores
 from roicli.ops.boxes import clip, deltas_between, has_area
 from roicli.ops.devices import to_host
 from roicli.reading.boxes import CONVENTIONS, BoxRows, any_rows
@@ -65,17 +66,17 @@ class Scene:
         """Every region's scores, and the detections among them."""
         given = None if boxes is None else self.propose(boxes, box_format)
         proposed = self._rpn() if given is None else (self._on_device(given),)
-        logits, deltas = self.encoded.score(proposed[0])
-        scores, room = logits.softmax(1), _CANDIDATE_ROOM
+        scores, room = self.encoded.score(proposed[0]), _CANDIDATE_ROOM
         while True:
-            found, needed = select(self.encoded, proposed[0], scores, deltas, self._selection, room)
-            on_host = to_host(needed, logits, scores, deltas, *found, *proposed)
-            if needed.is_cpu or int(on_host[0]) <= room:
+            found, needed = select(self.encoded, proposed[0], scores, self._selection, room)
+            needed, *on_host = to_host(needed, *found, *proposed, *scores.columns())
+            if found.scores.is_cpu or int(needed) <= room:
                 break
-            room = int(on_host[0])
-        proposals = given or _from_rpn(*on_host[8:])
-        regions = self._regions(proposals, *on_host[1:4])
-        detections = self._detections(Candidates(*on_host[4:8]), proposals, regions)
+            room = int(needed)
+        candidates, rest = Candidates(*on_host[:4]), on_host[4:]
+        proposals = given or _from_rpn(*rest[:2])
+        regions = self._regions(proposals, Scores(*rest[len(proposed) :]))
+        detections = self._detections(candidates, proposals, regions)
         return Result(
             self.width, self.height, self._classes, proposals, regions, detections, self._image
         )
@@ -88,8 +89,7 @@ class Scene:
             raise InputError("there are no boxes to score; give them as `proposals=`")
         given = self.propose(boxes, box_format)
         scores = self.encoded.score(self._on_device(given))
-        columns = to_host(scores.logits, scores.logits.softmax(1), scores.deltas)
-        regions = self._regions(given, *columns)
+        regions = self._regions(given, Scores(*to_host(*scores.columns())))
         return Scored.of(self.encoded.photo_hw, self._classes, given, regions, self._image)
 
     @within_allowed_cores()
@@ -98,9 +98,7 @@ class Scene:
         self, boxes: Any = None, box_format: str | None = None, layer: str | None = None
     ) -> Features:
         """Each box's values at one of the head's layers."""
-        layers = self.encoded.model.head.feature_layers
-        if (layer := layer or layers[0]) not in layers:
-            raise UsageError(f"`layer={layer!r}`: these weights have {', '.join(layers)}")
+        layer = self.encoded.model.head.feature_layer(layer)
         proposals = self.propose(boxes, box_format)
         rows = self._on_device(proposals)
         if len(rows) * self.encoded.features(rows[:1], layer).nbytes > MAX_FEATURE_BYTES:
@@ -119,12 +117,14 @@ class Scene:
     def _on_device(self, proposals: Proposals) -> Tensor:
         return torch.from_numpy(proposals.boxes).to(self.encoded.device, non_blocking=True)
 
-    def _regions(self, proposals: Proposals, *columns: Tensor) -> Regions:
-        logits, scores, deltas = (
+    def _regions(self, proposals: Proposals, scores: Scores) -> Regions:
+        columns = [scores.logits, scores.logits.softmax(1), scores.deltas]
+        columns += [] if scores.fit is None else [scores.fit.sigmoid()]
+        logits, shares, deltas, *fit = (
             _checked(column[: len(proposals.boxes)], proposals) for column in columns
         )
         decode: Callable[[], Array] = partial(_decoded, self.encoded.coder, proposals, deltas)
-        return Regions(logits, scores, deltas, decode)
+        return Regions(logits, shares, deltas, decode, *fit)
 
     def _detections(self, found: Candidates, proposals: Proposals, regions: Regions) -> Detections:
         if found.scores.isnan().any() or found.boxes[found.scores >= 0].isnan().any():

@@ -5,6 +5,7 @@ import sys
 from dataclasses import dataclass
 
 import pytest
+import tiny_dinov2
 import torch
 from tiny import photo, tiny_weights
 
@@ -61,6 +62,14 @@ def tiny(tmp_path_factory):
     path = tmp_path_factory.mktemp("weights") / "tiny.safetensors"
     save_weights(tiny_weights(), path)
     return path
+
+
+@pytest.fixture(scope="session")
+def dinov2(tmp_path_factory):
+    """The `weights` and `backbone` of a narrow model on DINOv2."""
+    folder = tmp_path_factory.mktemp("dinov2")
+    backbone = tiny_dinov2.save_backbone(folder / "model.safetensors")
+    return {"weights": tiny_dinov2.save_detector(folder / "tiny", backbone), "backbone": backbone}
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import numpy as np
 import openpyxl
 import pytest
 from scipy.io import savemat
-from tiny import voc_xml, write
+from tiny import photo, voc_xml, write
 
 from roicli.errors import InputError
 from roicli.reading.boxes.files import read_box_file
@@ -375,3 +375,13 @@ def test_cut_files_give_a_message(name):
     for length in range(1, len(whole) - 1, 7):
         with pytest.raises(InputError, match=name):
             boxes_of(name, whole[:length])
+
+
+@pytest.mark.parametrize(
+    "content",
+    ['{"boxes": [[0.5, 24, 60, 80]], "scores": [0.9], "labels": [3]}', "a.jpg,0.5,24,60,80,bird"],
+)
+def test_a_box_at_the_left_edge_is_not_taken_for_a_score(detect, content):
+    name = "b.json" if content.startswith("{") else "b.csv"
+    (region,) = detect(photo("a.jpg"), "-p", write(name, content), "--raw").record["regions"]
+    assert region["proposal"] == [0.5, 24, 60, 80]

@@ -83,11 +83,12 @@ def image_that_scores(score=None):
 def test_plain_selection_is_per_class_nms(seed, count):
     generator = torch.Generator().manual_seed(seed)
     proposals = random_boxes(seed, count) + 200
-    scores = torch.rand(count, 3, generator=generator)
+    logits = torch.randn(count, 3, generator=generator)
+    scores = logits.softmax(1)
     deltas = torch.randn(count, 3, 4, generator=generator) / 5
     boxes = ops.decode(proposals[:, None], deltas.double())
     rules = Selection(0.3, 0.4, None, (1, 2), refine=False)
-    found, _ = select(image_that_scores(), proposals, scores, deltas, rules, room=0)
+    found, _ = select(image_that_scores(), proposals, Scores(logits, deltas), rules, room=0)
     expected = [
         (scores[row, k].item(), row, k)
         for k in (1, 2)
@@ -108,7 +109,9 @@ def test_refining_averages_two_looks_and_lets_neighbours_vote():
         return Scores(torch.tensor([[0, 1], [0.7, 0.3], [0.9, 0.1]]).log(), by_a_pixel)
 
     rules = Selection(0.5, 0.3, None, (1,), refine=True)
-    found, _ = select(image_that_scores(score_again), boxes, scores, torch.zeros(3, 2, 4), rules, 0)
+    found, _ = select(
+        image_that_scores(score_again), boxes, Scores(scores.log(), torch.zeros(3, 2, 4)), rules, 0
+    )
     np.testing.assert_allclose(found.scores, [0.9])
     np.testing.assert_allclose(
         found.boxes, [[1.5, 1, 11.5, 11]], atol=1e-6

@@ -13,7 +13,9 @@ def features(
     output: Annotated[
         Path, o.option("--output", "-o", help="A directory for .npz files, or a .tsv file.")
     ],
-    layer: Annotated[FeatureLayer, o.option(help="Which layer's values.")] = "fc7",
+    layer: Annotated[
+        FeatureLayer | None, o.option(help="Whose values. Default: fc7, or mean for dinov2.")
+    ] = None,
     of_detections: Annotated[
         bool,
         o.option("--detections", help="One vector for each final detection, not each proposal."),
@@ -67,5 +69,7 @@ def features(
         threshold=threshold, nms=nms, max_detections=max_detections, refine=refine,
         max_proposals=max_proposals, classes=o.split_names(classes),
     )  # fmt: skip
-    task = FeaturesTask(outputs.format, layer, of_detections)
+    task = FeaturesTask(
+        outputs.format, model.detector.model.head.feature_layer(layer), of_detections
+    )
     exit_with_summary(run_job(task, sources, model, outputs, jobs, print_results), task.noun)

@@ -44,10 +44,10 @@ BoxFormatOption = Annotated[
 ]
 WeightsFile = Annotated[
     Path | None,
-    option("--weights", help="A roicli weights file. Default: the shipped VOC detector."),
+    option("--weights", help="dinov2, or a weights file. Default: the shipped VGG16."),
 ]
 Backbone = Annotated[
-    Path | None, option(help="A local ImageNet VGG16, for weights that build on one.")
+    Path | None, option(help="A local copy of the pretrained backbone that the weights build on.")
 ]
 Device = Annotated[str, option(help="auto, cpu, cuda or cuda:N.")]
 PrecisionOption = Annotated[

@@ -23,7 +23,7 @@ def train(
     resume: o.Resume = False,
     weights: Annotated[
         Path | None,
-        o.option(help="Start from this file, or from `imagenet`. Default: the shipped weights."),
+        o.option(help="Start from a file, dinov2, imagenet or dinov2-backbone. Default: VGG16."),
     ] = None,
     backbone: o.Backbone = None,
     tune_from: Annotated[
@@ -56,6 +56,10 @@ def train(
         bool,
         o.option("--hard-examples", help="Learn most from background that looks like an object."),
     ] = False,
+    other_objects: Annotated[
+        Path | None,
+        o.option(help="Boxes of things that the labels leave out, to teach dinov2's proposals."),
+    ] = None,
     use_cache: Annotated[
         bool, o.option("--cache/--no-cache", help="Keep a frozen backbone's maps on disk.")
     ] = True,
@@ -75,7 +79,8 @@ def train(
         data, output, split=split, val_split=val_split, epochs=epochs, seed=seed, resume=resume,
         weights=weights, backbone=backbone, tune_from=tune_from, head=head, pool=pool,
         proposals=proposals, box_format=box_format, size=size, batch_size=batch_size, rate=rate,
-        hard_examples=hard_examples, cache=use_cache, device=device, precision=precision,
+        hard_examples=hard_examples, other_objects=other_objects, cache=use_cache, device=device,
+        precision=precision,
     )  # fmt: skip
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from roicli.inference.candidates import Candidates, joined
 from roicli.inference.encoded import EncodedImage
 from roicli.inference.tiles import TiledImage
+from roicli.model.head import Scores
 from roicli.ops.boxes import iou
 
 # Fixed, so that a higher threshold only ever removes detections and never moves them.
@@ -14,15 +15,24 @@ _SECOND_LOOK_SHARE, _LEAST_SECOND_LOOKS = 1 / 8, 100
 _VOTING_IOU = 0.5
 
 
-def second_look(image: EncodedImage | TiledImage, found: Candidates, regions: int) -> Candidates:
-    """The best candidates are scored again where their deltas moved them, and move once more."""
+def second_look(
+    image: EncodedImage | TiledImage, found: Candidates, first_look: Scores
+) -> Candidates:
+    """The best candidates are scored again where their deltas moved them, and move once more.
+
+    Where the head says how well a box fits, a score is multiplied by that, so that the box which
+    fits best is the one that NMS keeps.
+    """
     found = found.best_first()
-    count = max(int(regions * _SECOND_LOOK_SHARE), _LEAST_SECOND_LOOKS)
+    count = max(int(len(first_look.logits) * _SECOND_LOOK_SHARE), _LEAST_SECOND_LOOKS)
     best, rest = found.take(slice(count)), found.take(slice(count, None))
     again = image.score(best.boxes)
     own = torch.arange(len(best.boxes), device=best.boxes.device), best.classes
     scores = (best.scores + again.logits.softmax(1)[own]) / 2
     boxes = image.coder.decode(best.boxes, again.deltas[own])
+    if first_look.fit is not None and again.fit is not None:
+        scores = scores * again.fit.sigmoid()
+        rest = rest._replace(scores=rest.scores * first_look.fit.sigmoid()[rest.rows])
     counts = best.scores >= LEAST_VOTER
     best = best._replace(
         scores=torch.where(counts, scores, best.scores),

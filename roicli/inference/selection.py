@@ -9,6 +9,7 @@ from roicli.inference.candidates import Candidates, candidates, joined
 from roicli.inference.encoded import EncodedImage
 from roicli.inference.refinement import LEAST_VOTER, second_look, voted
 from roicli.inference.tiles import TiledImage
+from roicli.model.head import Scores
 from roicli.ops.boxes import FAR_BOX, has_area, nms
 from roicli.ops.devices import constant
 
@@ -29,8 +30,7 @@ class Selection:
 def select(
     image: EncodedImage | TiledImage,
     proposals: Tensor,
-    scores: Tensor,
-    deltas: Tensor,
+    first_look: Scores,
     rules: Selection,
     room: int,
 ) -> tuple[Candidates, Tensor]:
@@ -38,12 +38,13 @@ def select(
 
     On a GPU, dropped ones may follow, and the answer holds only if `room` took all candidates.
     """
+    scores = first_look.logits.softmax(1)
     wanted = scores >= (min(rules.threshold, LEAST_VOTER) if rules.refine else rules.threshold)
     wanted[:, 0] = False  # the background
     wanted &= has_area(proposals)[:, None]
-    found = candidates(proposals, scores, deltas, image.coder, wanted, room)
+    found = candidates(proposals, scores, first_look.deltas, image.coder, wanted, room)
     if rules.refine:
-        found = second_look(image, found, len(proposals))
+        found = second_look(image, found, first_look)
     found = found.where(_is_among(found.classes, rules.class_ids, scores.shape[1]))
     kept = joined(*(_distinct(group, rules) for group in _in_groups(found)))
     return kept.best_first().take(slice(rules.max_detections)), wanted.count_nonzero()

@@ -58,7 +58,7 @@ class TiledImage:
         return boxes[order], scores[order]
 
     def score(self, boxes: Tensor) -> Scores:
-        return Scores(*self._by_tile(boxes, EncodedImage.score))
+        return Scores(*self._by_tile(boxes, lambda tile, own: tile.score(own).columns()))
 
     def features(self, boxes: Tensor, layer: str) -> Tensor:
         return self._by_tile(boxes, lambda tile, own: (tile.features(own, layer),))[0]

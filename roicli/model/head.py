@@ -6,14 +6,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from roicli.errors import check_choice
 from roicli.model.layers import in_float32
+from roicli.model.shapes import ShapeCheck
+from roicli.model.spec import POOLED_SIZE
 
 
 class Scores(NamedTuple):
-    """The head's answer for R regions: class `logits` (R,K) and box `deltas` (R,K,4)."""
+    """The head's answer for R regions: class `logits` (R,K) and box `deltas` (R,K,4).
+
+    Some heads add `fit` (R,), the logit of each region's IoU with its object.
+    """
 
     logits: Tensor
     deltas: Tensor
+    fit: Tensor | None = None
+
+    def columns(self) -> list[Tensor]:
+        return [column for column in self if column is not None]
 
 
 class Head(nn.Module):
@@ -42,3 +52,14 @@ class Head(nn.Module):
             return pooled
         fc6: Tensor = self.fc6(pooled.permute(0, 2, 3, 1).flatten(1)).relu_()  # rows, columns, C
         return fc6 if layer == "fc6" else self.fc7(self.dropout(fc6)).relu_()
+
+    def feature_layer(self, name: str | None) -> str:
+        check_choice("layer", name, self.feature_layers)
+        return name or self.feature_layers[0]
+
+    @classmethod
+    def check(cls, check: ShapeCheck, channels: int, class_count: int) -> None:
+        width = check.linear("fc7", check.linear("fc6", channels * POOLED_SIZE**2))
+        if class_count:
+            check.linear("cls_score", width, class_count)
+            check.linear("bbox_pred", width, 4 * class_count)

@@ -7,7 +7,7 @@ from roicli.model.weights import Factor, Layer
 
 
 def as_module(layer: Layer, dtype: torch.dtype = torch.float32) -> nn.Module:
-    """An `nn.Conv2d` or `nn.Linear`; for a factorised layer, an `nn.Sequential` of two."""
+    """An `nn.Conv2d`, `nn.Linear` or `nn.LayerNorm`; for a factorised layer, a sequence of two."""
     factors = [_factor_module(factor, dtype) for factor in layer]
     return factors[0] if len(factors) == 1 else nn.Sequential(*factors)
 
@@ -46,10 +46,12 @@ def same_padding(kernel: Tensor) -> tuple[int, int]:
 
 def _factor_module(factor: Factor, dtype: torch.dtype) -> nn.Module:
     weight, has_bias = factor.float_weight().to(dtype), factor.bias is not None
-    outputs, inputs = weight.shape[:2]
-    module: nn.Conv2d | nn.Linear
+    outputs, inputs = len(weight), len(weight[0]) if weight.ndim > 1 else 0
+    module: nn.Conv2d | nn.Linear | nn.LayerNorm
     # On the meta device no values are drawn, only to be replaced.
-    if weight.ndim == 2:
+    if weight.ndim == 1:
+        module = nn.LayerNorm(outputs, eps=1e-6, device="meta")
+    elif weight.ndim == 2:
         module = nn.Linear(inputs, outputs, has_bias, device="meta")
     else:
         kernel, padding = (weight.shape[2], weight.shape[3]), same_padding(weight)

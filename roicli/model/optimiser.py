@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from roicli.model.layers import factor_modules, unfreeze
 
@@ -22,13 +23,14 @@ class Optimiser:
             for factor in factor_modules(layer):
                 peak = rate * float(factor.get_parameter("weight").detach().square().mean().sqrt())
                 groups.append({"params": list(factor.parameters()), "peak": peak})
-        self.adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=0.05, fused=True)
+        self._adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=0.05, fused=True)
+        self.state: dict[Tensor, Any] = self._adam.state
         self._steps = steps
 
     def step(self, index: int) -> None:
         warm_up = min(1.0, (index + 1) / min(300, max(1, self._steps // 10)))
         decay = (1 + math.cos(math.pi * index / self._steps)) / 2
-        for group in self.adam.param_groups:
+        for group in self._adam.param_groups:
             group["lr"] = group["peak"] * warm_up * decay
-        self.adam.step()
-        self.adam.zero_grad()
+        self._adam.step()
+        self._adam.zero_grad()

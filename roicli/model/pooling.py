@@ -17,5 +17,9 @@ class RoIPooling(nn.Module):
         """(N,C,h,w) maps and (R,5) rois, in the image's pixels, give (R,C,7,7)."""
         return pool_regions(maps, in_cells(rois, self.stride), self.rule, POOLED_SIZE)
 
+    def under_grid(self, maps: Tensor, rois: Tensor) -> tuple[Tensor, Tensor]:
+        """The maps and the boxes that the 7x7 grid is laid on."""
+        return maps, rois
+
     def extra_repr(self) -> str:
         return f"{self.rule}, stride={self.stride}"

@@ -48,6 +48,8 @@ def scale_photo(
     # The two cubic rules come from code that truncates the longer side.
     truncates = rules.resize in ("pillow-cubic", "opencv-cubic")
     wanted = [int(side * zoom + 1e-9) if truncates else round(side * zoom) for side in photo.hw]
+    if (multiple := rules.side_multiple) > 1:
+        wanted = [round(side * zoom / multiple) * multiple for side in photo.hw]
     height, width = (max(side, stride) for side in wanted)  # a sliver is stretched to one cell
     if height * width > MAX_INPUT_PIXELS:
         raise InputError(

@@ -16,7 +16,7 @@ class RegionProposalNetwork(nn.Module):
 
     def __init__(self, layers: Mapping[str, nn.Module], settings: RpnSettings, stride: int) -> None:
         super().__init__()
-        self.conv = layers["rpn_conv"]  # 3x3
+        self.conv = layers["rpn_conv"]
         self.score, self.delta = layers["rpn_score"], layers["rpn_delta"]  # 1x1
         self.settings, self.stride = settings, stride
         self.cell_anchors = nn.Buffer(torch.tensor(settings.anchors).float(), persistent=False)

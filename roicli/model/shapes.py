@@ -25,13 +25,25 @@ class ShapeCheck:
     def linear(self, name: str, inputs: int, outputs: int | None = None) -> int:
         return self._width(name, inputs, outputs, [()])
 
+    def norm(self, name: str, width: int) -> int:
+        (factor,) = self._layer(name)
+        if factor.bias is None or not factor.weight.shape == factor.bias.shape == (width,):
+            raise ValueError(f"{name} has shape {tuple(factor.weight.shape)}, not ({width},)")
+        return width
+
+    def inputs_of(self, name: str) -> int:
+        return self._layer(name)[0].weight.shape[1]
+
+    def _layer(self, name: str) -> Layer:
+        if not self._layers.get(name):
+            raise ValueError(f"{self._shown_as.get(name, name)} is missing")
+        return self._layers[name]
+
     def _width(
         self, name: str, width: int, outputs: int | None, kernels: Sequence[tuple[int, ...]]
     ) -> int:
         shown = self._shown_as.get(name, name)
-        if not self._layers.get(name):
-            raise ValueError(f"{shown} is missing")
-        for factor in self._layers[name]:
+        for factor in self._layer(name):
             shape = tuple(factor.weight.shape)
             if shape[1:] not in [(width, *kernel) for kernel in kernels]:
                 raise ValueError(

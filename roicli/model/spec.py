@@ -9,7 +9,9 @@ from roicli.errors import UsageError, check_choice
 POOLED_SIZE = 7
 FCS = ("fc6", "fc7")
 RPN_LAYERS = ("rpn_conv", "rpn_score", "rpn_delta")
-OUTPUT_LAYERS = ("rpn_score", "rpn_delta", "cls_score", "bbox_pred")  # no ReLU, never quantised
+CLASS_LAYERS = ("cls_score", "cls_mean")  # the second only in a `FitHead`
+# These have no ReLU, and are never quantised.
+OUTPUT_LAYERS = ("rpn_score", "rpn_delta", *CLASS_LAYERS, "bbox_pred", "fit_score")
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Preprocessing:
     long_side_cap: int | None = 1000
     resize: str = "antialiased"
     ceil_pooling: bool = False
+    side_multiple: int = 1
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,7 @@ class Spec:
     refine: bool = False
     int8_error: float | None = None
     backbone: str = "vgg16"
+    head: Literal["classic", "fit"] = "classic"
     history: tuple[dict[str, Any], ...] = field(default=(), compare=False)
 
     def require_trained(self) -> None:

@@ -14,11 +14,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from roicli.choices import DINOV2
 from roicli.errors import UsageError
 from roicli.files import Protected, check_output_file, locked, replacing
 from roicli.model.backbones import BACKBONES, backbone_of
+from roicli.model.fit_head import FitHead
+from roicli.model.head import Head
 from roicli.model.shapes import ShapeCheck
-from roicli.model.spec import FCS, POOLED_SIZE, Spec
+from roicli.model.spec import Spec
 from roicli.model.weights import Factor, Layer, Weights, digest, raw_bytes
 
 FORMAT_VERSION = 2
@@ -27,12 +30,12 @@ Place = str | os.PathLike[str]
 
 
 def weights_file(weights: Place | None = None) -> Path:
-    """The file that `weights=` means. The shipped one is inside the package, or beside it."""
-    if weights is not None:
+    """The file that `weights=` means. The shipped ones are inside the package, or beside it."""
+    if weights is not None and os.fspath(weights) != DINOV2:
         return Path(weights)
     package = Path(__file__).parents[1]
     root = package if (package / "weights").is_dir() else package.parent
-    return root / "weights" / "voc.safetensors"
+    return root / "weights" / f"{weights or 'voc'}.safetensors"
 
 
 def write_tensors(
@@ -157,15 +160,11 @@ def check_shapes(spec: Spec, check: ShapeCheck) -> None:
     """Raises ValueError naming the first layer that is missing or misshapen."""
     channels = backbone_of(spec).channels(check)
     if spec.rpn:
-        hidden, anchors = check.convolution("rpn_conv", channels), len(spec.rpn.anchors)
+        rpn_conv = check.pointwise if spec.head == "fit" else check.convolution
+        hidden, anchors = rpn_conv("rpn_conv", channels), len(spec.rpn.anchors)
         check.pointwise("rpn_score", hidden, anchors)
         check.pointwise("rpn_delta", hidden, 4 * anchors)
-    width = channels * POOLED_SIZE**2
-    for name in FCS:
-        width = check.linear(name, width)
-    if spec.classes:
-        check.linear("cls_score", width, len(spec.classes))
-        check.linear("bbox_pred", width, 4 * len(spec.classes))
+    (FitHead if spec.head == "fit" else Head).check(check, channels, len(spec.classes))
 
 
 def _borrowed_layers(

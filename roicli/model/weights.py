@@ -12,9 +12,9 @@ from roicli.model.spec import OUTPUT_LAYERS, Spec
 
 @dataclass(frozen=True)
 class Factor:
-    """A convolution (out, in, h, w) or a matrix (out, in). An int8 weight has a scale per row.
+    """A convolution (out, in, h, w), a matrix (out, in) or a LayerNorm (out,).
 
-    fc6 reads its input in height, width, channel order.
+    An int8 weight has a scale for each row. fc6 reads its input in height, width, channel order.
     """
 
     weight: Tensor
@@ -28,7 +28,7 @@ class Factor:
 
     def quantised(self, limit: int = 127) -> Self:
         """This factor with integer weights in -limit..limit."""
-        if self.scale is not None and limit == 127:
+        if self.weight.ndim == 1 or (self.scale is not None and limit == 127):
             return self
         weight = self.float_weight()
         scale = weight.flatten(1).abs().amax(1).clamp(min=1e-20) / limit
@@ -61,6 +61,11 @@ class Weights:
         return self.with_layers(
             {name: tuple(f.quantised() for f in self.layers[name]) for name in names}
         )
+
+    def uncalibrated(self) -> Self:
+        """After a change of values. Only a frozen, borrowed transformer's ranges still hold."""
+        ranges = self.ranges if set(self.ranges) <= self.borrowed else {}
+        return replace(self, ranges=ranges, spec=replace(self.spec, int8_error=None))
 
     def with_history(self, **step: object) -> Self:
         return replace(self, spec=replace(self.spec, history=(*self.spec.history, step)))

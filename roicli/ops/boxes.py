@@ -41,6 +41,15 @@ def iou(rows: Tensor, columns: Tensor) -> Tensor:
     return shared / (area(rows)[:, None] + area(columns) - shared).clamp_(min=1e-12)
 
 
+def paired_overlaps(boxes: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
+    """Row by row, the IoU and the generalised IoU, which also falls as boxes move further apart."""
+    low, high = torch.minimum(boxes, others), torch.maximum(boxes, others)
+    shared = (low[:, 2:] - high[:, :2]).clamp(min=0).prod(1)
+    union = (area(boxes) + area(others) - shared).clamp(min=1e-6)
+    hull = (high[:, 2:] - low[:, :2]).prod(1).clamp(min=1e-6)
+    return shared / union, shared / union - (hull - union) / hull
+
+
 def deltas_between(sources: Tensor, targets: Tensor) -> Tensor:
     """The deltas that move `sources` onto `targets`."""
     source_wh, target_wh = sizes(sources), sizes(targets)

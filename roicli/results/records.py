@@ -98,6 +98,7 @@ def _regions(result: Result) -> list[Record]:
             "deltas": _rounded(regions.deltas, 6),
             "boxes": _rounded(regions.boxes, 2),
         }
+        | ({} if regions.fit is None else {"fit": _rounded(regions.fit, 4).tolist()})
     )
     for index in np.flatnonzero(proposals.skipped).tolist():
         rows[index] = {"index": index, "proposal": rows[index]["proposal"], "skipped": _SKIPPED}

@@ -39,6 +39,7 @@ class Regions:
     scores: Array
     deltas: Array
     _decode: Callable[[], Array] = field(repr=False)
+    fit: Array | None = None  # (R,), from a head that predicts each box's IoU with its object
 
     @cached_property
     def boxes(self) -> Array:

@@ -8,15 +8,18 @@ from torch import nn
 
 from roicli.building import build_model
 from roicli.model.backbones import backbone_of
+from roicli.model.backbones.dinov2 import Dinov2
 from roicli.model.faster_rcnn import FasterRCNN
+from roicli.model.fit_head import FitPooling
 from roicli.model.layers import as_module
 from roicli.model.normalise import Normalise
 from roicli.model.pooling import RoIPooling
 from roicli.model.spec import OUTPUT_LAYERS
 from roicli.model.weights import Weights
 from roicli.ops.pooling import TORCHVISION_RULES
+from roicli.speed import dinov2
 from roicli.speed.chunks import ChunkedRCNN
-from roicli.speed.hardware import FLOAT_TYPES, fastest_training_float, int8_weight_limit
+from roicli.speed.hardware import FLOAT_TYPES, float_precision, int8_weight_limit
 from roicli.speed.int8 import SIGNED_ZERO, Int8Layer, Int8MaxPool, Int8Normalise
 from roicli.speed.overflow import GuardedBackbone
 from roicli.speed.pooling import QuickPooling
@@ -32,7 +35,7 @@ def accelerate(
     # fp32 is the reference, so it keeps torchvision's kernels where there are any.
     is_reference = precision == "fp32" and plain.pool.rule in TORCHVISION_RULES
     model = ChunkedRCNN(
-        _quick_backbone(plain.backbone, weights, precision),
+        _quick_backbone(plain.backbone, weights, precision, device),
         plain.rpn,
         plain.pool if is_reference else quick_pooling(plain.pool, device),
         plain.head,
@@ -46,27 +49,45 @@ def accelerate_backbone(
     weights: Weights, precision: str, device: torch.device, before: str | None = None
 ) -> nn.Module:
     """From pixels to the backbone's maps, or to the input of its layer called `before`."""
-    parts = _quick_backbone(_backbone(weights, precision, before), weights, precision, before)
-    return nn.Sequential(_normalise(weights, precision), parts).to(device)
+    plain = _backbone(weights, precision, before)
+    parts = [
+        _normalise(weights, precision),
+        _quick_backbone(plain, weights, precision, device, before),
+    ]
+    if precision == "int8" and _is_dinov2(weights):
+        parts.append(dinov2.AsBytes())
+    return nn.Sequential(*parts).to(device)
 
 
 def quick_pooling(plain: RoIPooling, device: torch.device) -> RoIPooling:
-    return QuickPooling(plain) if device.type == "cpu" else plain
+    if device.type != "cpu":
+        return plain
+    if isinstance(plain, FitPooling):
+        plain.grid = QuickPooling(plain.grid)
+        return plain
+    return QuickPooling(plain)
+
+
+def _is_dinov2(weights: Weights) -> bool:
+    """Only its transformer is int8. In a chain of convolutions, all but the output layers are."""
+    return backbone_of(weights.spec) is Dinov2
 
 
 def _normalise(weights: Weights, precision: str) -> Normalise:
     rules = weights.spec.preprocessing
-    return Int8Normalise(rules) if precision == "int8" else Normalise(rules, FLOAT_TYPES[precision])
+    if precision == "int8" and not _is_dinov2(weights):
+        return Int8Normalise(rules)
+    return Normalise(rules, FLOAT_TYPES[float_precision(precision)])
 
 
 def _quick_layers(weights: Weights, names: Iterable[str], precision: str) -> dict[str, nn.Module]:
     of_backbone = backbone_of(weights.spec).layer_names
 
     def quick(name: str) -> nn.Module:
-        if name in OUTPUT_LAYERS:
+        if name in OUTPUT_LAYERS or (precision == "int8" and dinov2.runs_in_float32(name)):
             return as_module(weights.layers[name])
-        if precision != "int8":
-            return as_module(weights.layers[name], FLOAT_TYPES[precision])
+        if precision != "int8" or _is_dinov2(weights):
+            return as_module(weights.layers[name], FLOAT_TYPES[float_precision(precision)])
         return Int8Layer(
             weights.layers[name],
             weights.ranges[name],
@@ -85,9 +106,16 @@ def _backbone(weights: Weights, precision: str, before: str | None) -> nn.Module
 
 
 def _quick_backbone(
-    backbone: nn.Module, weights: Weights, precision: str, before: str | None = None
+    backbone: nn.Module,
+    weights: Weights,
+    precision: str,
+    device: torch.device,
+    before: str | None = None,
 ) -> nn.Module:
-    """Swaps what lies between a backbone's int8 layers."""
+    """Swaps a backbone's parts for those that suit its quick layers."""
+    if _is_dinov2(weights) and device.type == "cpu":
+        dinov2.quicken(backbone, weights, precision)
+        return backbone
     if precision != "int8":
         return backbone
     for name, part in list(backbone.named_children()):
@@ -95,5 +123,5 @@ def _quick_backbone(
             setattr(backbone, name, nn.Identity())
         elif isinstance(part, nn.MaxPool2d):
             setattr(backbone, name, Int8MaxPool(part.ceil_mode))
-    exact = fastest_training_float(torch.device("cpu"))
+    exact = float_precision(precision)
     return GuardedBackbone(backbone, partial(_backbone, weights, exact, before), FLOAT_TYPES[exact])

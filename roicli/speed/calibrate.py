@@ -12,6 +12,7 @@ from torch import Tensor
 from roicli.building import build_model, float_layers
 from roicli.inference.encoded import EncodedImage
 from roicli.model.backbones import backbone_of
+from roicli.model.backbones.dinov2 import Dinov2
 from roicli.model.faster_rcnn import FasterRCNN
 from roicli.model.layers import factor_modules
 from roicli.model.normalise import Normalise
@@ -21,6 +22,7 @@ from roicli.model.weights import Weights
 from roicli.ops.boxes import has_area
 from roicli.reading.images import read_named_image
 from roicli.speed.accelerate import accelerate, quick_pooling
+from roicli.speed.dinov2 import transformer_ranges
 from roicli.speed.hardware import has_int8
 
 SAMPLES = Path(__file__).parents[1] / "samples"  # for when the user gives no photos
@@ -36,6 +38,9 @@ def calibrated(weights: Weights, photos: Sequence[Path]) -> Weights:
 
 @torch.no_grad()
 def with_ranges(weights: Weights, photos: Sequence[Path]) -> Weights:
+    if backbone_of(weights.spec) is Dinov2:  # it is frozen, so ranges that it has still hold
+        ranges = weights.ranges or transformer_ranges(weights, spread(photos, _RANGE_PHOTOS))
+        return replace(weights, ranges=ranges)
     layers = float_layers(weights)
     model = build_model(weights, layers)
     model.pool = quick_pooling(model.pool, _CPU)
@@ -52,7 +57,7 @@ def with_ranges(weights: Weights, photos: Sequence[Path]) -> Weights:
         for index, factor in enumerate(() if name in OUTPUT_LAYERS else factor_modules(layer)):
             factor.register_forward_hook(partial(record, name, index))
     encode = _encoder(weights, Normalise(weights.spec.preprocessing), model)
-    for image in map(encode, _spread(photos, _RANGE_PHOTOS)):
+    for image in map(encode, spread(photos, _RANGE_PHOTOS)):
         image.score(_regions(image))
     ranges = {
         name: [float(torch.tensor(found).quantile(0.8)) for found in factors.values()]
@@ -79,7 +84,7 @@ def score_change(
         for weights, own_precision in ((before, "fp32"), (after, precision))
     ]
     moved = []
-    for path in _spread(photos, _CHECK_PHOTOS):
+    for path in spread(photos, _CHECK_PHOTOS):
         images = [encode(path) for encode in encoders]
         boxes = _regions(images[0])
         wanted, got = (image.score(boxes).logits.softmax(1) for image in images)
@@ -88,7 +93,7 @@ def score_change(
     return round(float(shares.topk(len(shares) // 10).values.mean()), 4)
 
 
-def _spread(photos: Sequence[Path], count: int) -> Sequence[Path]:
+def spread(photos: Sequence[Path], count: int) -> Sequence[Path]:
     return photos[:: max(len(photos) // count, 1)][:count]
 
 

@@ -1,7 +1,6 @@
 """The second stage on a few regions at a time, so that its memory does not grow with them."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,7 +14,8 @@ _CPU_CHUNK, _GPU_CHUNK = 320, 2048
 
 class ChunkedRCNN(FasterRCNN):
     def score(self, maps: Tensor, rois: Tensor) -> Scores:
-        return Scores(*_in_chunks(partial(super().score, maps), rois))
+        of_chunk = super().score
+        return Scores(*_in_chunks(lambda chunk: of_chunk(maps, chunk).columns(), rois))
 
     def features(self, maps: Tensor, rois: Tensor, layer: str) -> Tensor:
         of_chunk = super().features

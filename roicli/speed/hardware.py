@@ -106,6 +106,11 @@ def fastest_training_float(device: torch.device) -> str:
     return "bf16" if _has("avx512_bf16") and _isa_cap() not in _ISA_CAPS_WITHOUT_BF16 else "fp32"
 
 
+def float_precision(precision: str) -> str:
+    """What an int8 model's float parts run in."""
+    return fastest_training_float(torch.device("cpu")) if precision == "int8" else precision
+
+
 def reader_threads(device: torch.device) -> int:
     """Threads for decoding images. On a few cores they would only stall the convolutions."""
     cores = allowed_cores()

@@ -57,8 +57,12 @@ def step_for(magnitude: float, zero: int) -> float:
 
 
 def rounded(values: Tensor) -> Tensor:
-    """Floats as the nearest uint8. By way of int16 it takes half as long."""
-    return (values + 0.5).clamp_(0, 255).to(torch.int16).to(torch.uint8)
+    return truncated(values + 0.5)
+
+
+def truncated(values: Tensor) -> Tensor:
+    """Floats, which this changes, as uint8. By way of int16 it takes half as long."""
+    return values.clamp_(0, 255).to(torch.int16).to(torch.uint8)
 
 
 class Int8Product:

@@ -50,7 +50,7 @@ def averaged(one: Weights, other: Weights) -> Weights:
         for name, layer in later.layers.items()
         if name not in later.borrowed
     }
-    return replace(later.with_layers(layers), spec=spec, ranges={})
+    return later.with_layers(layers).uncalibrated()
 
 
 def _shapes(weights: Weights) -> dict[str, list[tuple[int, ...]]]:

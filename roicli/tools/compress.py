@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from roicli.errors import UsageError
 from roicli.files import Protected
 from roicli.model.backbones import backbone_of
 from roicli.model.storage import Place, save_weights, weights_file, weights_output
@@ -29,8 +30,10 @@ def compress(
     ranks, paths = shrinking.head_ranks(rank), shrinking.photos_of(photos, split)
     with weights_output(output, Protected([weights_file(weights), backbone, photos, *paths])):
         before = after = source_weights(weights, backbone)
+        if not (kind := backbone_of(before.spec)).factorisable:
+            raise UsageError(f"{weights}: {kind.title} cannot be compressed")
         chosen, notes = choose_device(device), {}
-        if any(len(before.layers[name]) == 1 for name in backbone_of(before.spec).factorisable):
+        if any(len(before.layers[name]) == 1 for name in kind.factorisable):
             after, error = compress_backbone(before, paths, steps, chosen)
             notes = {"distillation_steps": steps, "map_error": round(error, 4)}
             note(

@@ -39,8 +39,12 @@ def explain(
         raise UsageError(f"`box=` lies outside the {photo.width}x{photo.height} image")
     encoded, pool = scene.encoded, detector.model.pool
     assert isinstance(encoded, EncodedImage)
-    cells = (encoded.rois(torch.from_numpy(result.proposals.boxes))[0, 1:] / pool.stride).tolist()
-    energy = encoded.maps.float()[0].abs().mean(0).cpu().numpy()
+    boxes = torch.from_numpy(result.proposals.boxes).to(encoded.device)
+    maps, rois = pool.under_grid(encoded.maps, encoded.rois(boxes))
+    cells, energy = (
+        (rois[0, 1:] / pool.stride).tolist(),
+        maps.float()[0].abs().mean(0).cpu().numpy(),
+    )
     rows, columns = (
         bin_cells(pool.rule, cells[1 - axis], cells[3 - axis], energy.shape[axis])
         for axis in (0, 1)

@@ -8,15 +8,17 @@ from torch import Tensor
 
 from roicli.choices import BACKGROUND
 from roicli.model.backbones import backbone_of
+from roicli.model.fit_head import PLACE_WIDTH
 from roicli.model.resizing import zoom_for
 from roicli.model.shapes import ShapeCheck
-from roicli.model.spec import BoxCoding, RpnSettings, Spec
+from roicli.model.spec import CLASS_LAYERS, BoxCoding, RpnSettings, Spec
 from roicli.model.weights import Factor, Layer, Weights
 from roicli.ops.boxes import sizes
 from roicli.reading.examples import Dataset
 
 _RATIOS = (0.5, 1.0, 2.0)
 _ANCHOR_SIZES = 5
+_BACKGROUND_LEAD = 4.0  # in logits: most regions are background
 
 
 def fit_anchors(dataset: Dataset, spec: Spec) -> tuple[tuple[float, ...], ...]:
@@ -48,12 +50,16 @@ def adapt(weights: Weights, dataset: Dataset, seed: int) -> Weights:
     spec, layers = weights.spec, {}
     classes = (BACKGROUND, *dataset.classes)
     # Training knows one box convention; a converted model's output layers follow another.
-    reusable = bool(spec.classes) and spec.coding == BoxCoding()
+    coding = spec.coding if spec.head == "fit" else BoxCoding()
+    reusable = bool(spec.classes) and spec.coding == coding
     rpn = spec.rpn
     if rpn is None:
         channels = backbone_of(spec).channels(ShapeCheck(weights.layers))
         layers["rpn_conv"] = fresh(0.01, max(channels // 2, 8), channels, 3, 3)
-    if rpn is None or not reusable or set(classes) != set(spec.classes):
+    # A `FitHead` comes with an RPN for any kind of object, so its anchors stay.
+    if spec.head == "classic" and (
+        rpn is None or not reusable or set(classes) != set(spec.classes)
+    ):
         rpn = RpnSettings(fit_anchors(dataset, spec))
         if spec.rpn and reusable:
             layers |= _for_new_anchors(weights, spec.rpn, rpn)
@@ -63,9 +69,16 @@ def adapt(weights: Weights, dataset: Dataset, seed: int) -> Weights:
             layers["rpn_delta"] = fresh(0.002, 4 * len(rpn.anchors), hidden, 1, 1)
 
     width = len(weights.layers["fc7"][-1].weight)
-    for name, std, rows in (("cls_score", 0.005, 1), ("bbox_pred", 0.002, 4)):
+    outputs = {"cls_score": (0.005, 1, width), "bbox_pred": (0.002, 4, width)}
+    if spec.head == "fit":
+        semantic = weights.layers["fc6_side"][0].weight.shape[1] - PLACE_WIDTH
+        widths = zip(CLASS_LAYERS, (width, semantic), strict=True)
+        outputs = {name: (0.002, 1, inputs) for name, inputs in widths}
+    for name, (std, rows, inputs) in outputs.items():
         # Fresh for a new class: the old classes' mean learnt unlike images more slowly.
-        layers[name] = fresh(std, rows * len(classes), width)
+        layers[name] = fresh(std, rows * len(classes), inputs)
+        if spec.head == "fit" and name == "cls_score":
+            _grouped(layers[name], len(classes))[1][0] = _BACKGROUND_LEAD
         if reusable and len(set(classes) & set(spec.classes)) > 1:
             layers[name] = _with_shared_rows(
                 weights.layers[name], spec.classes, layers[name], classes
@@ -75,7 +88,7 @@ def adapt(weights: Weights, dataset: Dataset, seed: int) -> Weights:
         classes=classes,
         category_ids=dataset.category_ids,
         rpn=rpn,
-        coding=BoxCoding(),
+        coding=coding,
         pooling=replace(spec.pooling, stretch_to_map=False),
         refine=True,
     )

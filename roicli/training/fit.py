@@ -90,11 +90,12 @@ def _shown(trainer: Trainer, losses: list[torch.Tensor]) -> str:
 
 
 def _recorded(weights: Weights, checkpoint: Checkpoint, epoch: int) -> Weights:
-    """For storing. The ranges from before training no longer hold."""
-    weights = replace(weights, ranges={}, spec=replace(weights.spec, int8_error=None))
+    """The weights for storing."""
     scores = {} if checkpoint.best_map is None else {"val_map50": round(checkpoint.best_map, 4)}
-    return weights.quantised().with_history(
-        step="train", **checkpoint.settings, kept_epoch=epoch, **scores
+    return (
+        weights.uncalibrated()
+        .quantised()
+        .with_history(step="train", **checkpoint.settings, kept_epoch=epoch, **scores)
     )
 
 

@@ -34,10 +34,12 @@ class FrozenLayers:
     ) -> None:
         self._layers = accelerate_backbone(weights, precision, device, before)
         self._cache, self._device = cache, device
-        names, rules = backbone_of(weights.spec).layer_names, weights.spec.preprocessing
+        backbone, rules = backbone_of(weights.spec), weights.spec.preprocessing
+        names = [name for name in backbone.layer_names if name not in backbone.tuned_layers(before)]
         ranges = [weights.ranges.get(name) for name in names]
         values = digest(*(weights.layers[name] for name in names))
-        self._identity = repr((values, ranges, before, rules, precision, int8_weight_limit()))
+        identity = repr((values, ranges, rules, precision, int8_weight_limit()))
+        self._identity = hashlib.sha256(identity.encode()).hexdigest()
 
     @torch.no_grad()
     def __call__(self, pixels: Tensor, dtype: torch.dtype) -> Tensor:

@@ -18,10 +18,11 @@ from roicli.speed.calibrate import with_ranges
 from roicli.speed.compress import HEAD_RANKS, compress_head
 from roicli.speed.hardware import fastest_training_float
 from roicli.training.adapt import adapt
+from roicli.training.fresh_head import on_published_dinov2, with_standard_taps
 from roicli.training.processes import process_rank
 from roicli.training.trainer import Recipe
 
-IMAGENET = "imagenet"
+IMAGENET, PUBLISHED_DINOV2 = "imagenet", "dinov2-backbone"
 _LEAST_EPOCHS, _MOST_EPOCHS = 3, 40
 _SHORT_RUN_IMAGES = 4000
 
@@ -40,7 +41,7 @@ def make_recipe(
 ) -> Recipe:
     """Fills in what the user left open."""
     processes = process_rank()[1]
-    batch_size = batch_size or max(processes, 2)
+    batch_size = batch_size or max(processes, 8 if source.spec.head == "fit" else 2)
     if batch_size % processes:
         raise UsageError(
             f"`batch_size={batch_size}` cannot be shared evenly by {processes} processes"
@@ -51,7 +52,9 @@ def make_recipe(
     if epochs is None:
         epochs = round(_images_in_minutes(device, tune_from == "none") / len(dataset.examples))
         epochs = min(max(epochs, _LEAST_EPOCHS), _MOST_EPOCHS)
-    if rate is None:
+    if rate is None and source.spec.head == "fit":
+        rate = 0.5 if source.spec.history else 1.0
+    elif rate is None:
         rate = 2.0 if epochs * len(dataset.examples) < _SHORT_RUN_IMAGES else 1.0
     return Recipe(
         epochs,
@@ -71,8 +74,10 @@ def _images_in_minutes(device: torch.device, frozen: bool) -> int:
     return 1000 if fastest_training_float(device) == "bf16" else 600
 
 
-def source_weights(weights: Place | None, backbone: Place | None) -> Weights:
-    """A weights file, or the default backbone as it was published, with no detector on it."""
+def source_weights(weights: Place | None, backbone: Place | None, seed: int = 0) -> Weights:
+    """A weights file, or a backbone as it was published, with no detector on it."""
+    if str(weights) == PUBLISHED_DINOV2:
+        return on_published_dinov2(Path(backbone) if backbone else None, seed)
     if str(weights) != IMAGENET:
         return load_weights(weights, backbone)
     kind = backbone_of(Spec())
@@ -90,7 +95,10 @@ def starting_weights(
     device: torch.device,
 ) -> Weights:
     """With no `head`, a detector keeps its own and ImageNet's is made low-rank."""
-    if head == "full":
+    if source.spec.head == "fit":
+        if not source.spec.classes:
+            source = with_standard_taps(source, dataset.photos, device)
+    elif head == "full":
         source = source.with_layers({name: multiplied_out(source.layers[name]) for name in FCS})
     elif (head or not source.spec.classes) and len(source.layers["fc6"]) == 1:
         source, _ = compress_head(source, dataset.photos, HEAD_RANKS, device)

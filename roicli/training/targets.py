@@ -28,10 +28,10 @@ def anchor_targets(
 ) -> Targets:
     """Ren et al. 2015: an object from IoU 0.7 or as a truth's best anchor, background under 0.3."""
     overlaps = iou(truths, anchors)
-    best, owner = _best_truth(overlaps)
+    best, owner = best_truth(overlaps)
     is_best = ((overlaps == overlaps.amax(1, keepdim=True)) & (overlaps > 0)).any(0)
     positive = (best >= 0.7) | is_best
-    negative = (best < 0.3) & ~positive & (_best_truth(iou(ignored, anchors))[0] < 0.3)
+    negative = (best < 0.3) & ~positive & (best_truth(iou(ignored, anchors))[0] < 0.3)
     front = _sample(positive.float(), ANCHORS_PER_IMAGE // 2, generator)
     back = _sample(negative.float(), ANCHORS_PER_IMAGE - len(front), generator)
     rows = torch.cat([front, back])
@@ -49,9 +49,9 @@ def region_targets(
     generator: Generator,
 ) -> Targets:
     """Foreground from IoU 0.5. Background regions are drawn in proportion to `hardness`."""
-    best, owner = _best_truth(iou(truths, regions))
+    best, owner = best_truth(iou(truths, regions))
     usable = (sizes(regions) >= 1).all(1)
-    background = usable & (best < 0.5) & (_best_truth(iou(ignored, regions))[0] < 0.4)
+    background = usable & (best < 0.5) & (best_truth(iou(ignored, regions))[0] < 0.4)
     # Each object gets an equal share, or a large one would crowd out the small ones.
     foreground = (usable & (best >= 0.5)).float()
     rivals = torch.zeros(len(truths) + 1).index_add_(0, owner, foreground)[owner]
@@ -75,7 +75,7 @@ def jitter(truths: Tensor, input_hw: tuple[int, int], generator: Generator) -> T
     return torch.cat([truths, clip(decode(copies, moves), input_hw)])
 
 
-def _best_truth(overlaps: Tensor) -> tuple[Tensor, Tensor]:
+def best_truth(overlaps: Tensor) -> tuple[Tensor, Tensor]:
     if not len(overlaps):
         return overlaps.new_zeros(overlaps.shape[1]), torch.zeros(
             overlaps.shape[1], dtype=torch.long

@@ -9,6 +9,8 @@ from roicli.choices import POOL_MODES
 from roicli.errors import UsageError, check_choice, check_range
 from roicli.evaluating.evaluate import check_classes
 from roicli.files import Protected
+from roicli.model.backbones import backbone_of
+from roicli.model.spec import Spec
 from roicli.model.storage import Place, load_weights, weights_file, weights_output
 from roicli.ops.tf32 import without_tf32
 from roicli.reading.datasets.load import (
@@ -26,6 +28,7 @@ from roicli.training import plan
 from roicli.training.cache import cache_directory, describe_cache
 from roicli.training.checkpoint import Checkpoint
 from roicli.training.fit import best_path, checkpoint_path, fit
+from roicli.training.other_objects import with_other_objects
 from roicli.training.processes import joined, process_rank
 from roicli.training.trainer import Trainer
 
@@ -51,6 +54,7 @@ def train(
     batch_size: int | None = None,
     rate: float | None = None,
     hard_examples: bool = False,
+    other_objects: Place | None = None,
     cache: bool = True,
     device: str = "auto",
     precision: str = "auto",
@@ -78,6 +82,7 @@ def train(
             validation = _load(data, val_split, VALIDATION_SPLITS, proposals, box_format)
             _warn_of_overlap(dataset, validation)
         read = Protected([data, weights_file(weights), backbone, proposals, split, val_split])
+        read.add(other_objects)
         for part in filter(None, (dataset, validation)):
             read.add_all([*part.photos, *part.label_files])
         if validation:
@@ -85,7 +90,12 @@ def train(
 
         with nullcontext() if process_rank()[0] else weights_output(output, read):
             checkpoint = _unfinished_run(output, resume, backbone)
-            source = checkpoint.start if checkpoint else plan.source_weights(weights, backbone)
+            source = (
+                checkpoint.start if checkpoint else plan.source_weights(weights, backbone, seed)
+            )
+            _check_options_suit(source.spec, head, hard_examples, pool, other_objects)
+            if other_objects:
+                dataset = with_other_objects(dataset, Path(other_objects))
             recipe = plan.make_recipe(
                 source, dataset, own_device, epochs, seed, batch_size, tune_from, rate, precision,
                 hard_examples,
@@ -133,6 +143,17 @@ def _load(
     if not any(len(example.boxes) for example in dataset.examples):
         raise UsageError(f"{data}: the split {name or defaults[0]} has no labelled objects")
     return with_proposals(dataset, Path(proposals), box_format) if proposals else dataset
+
+
+def _check_options_suit(
+    spec: Spec, head: str | None, hard_examples: bool, pool: str | None, other_objects: Place | None
+) -> None:
+    classic = {"head=": head, "hard_examples=True": hard_examples, "pool='all'": pool == "all"}
+    for option, given in (
+        classic if spec.head == "fit" else {"other_objects=": other_objects}
+    ).items():
+        if given:
+            raise UsageError(f"`{option}` is not for weights on {backbone_of(spec).title}")
 
 
 def _warn_of_overlap(dataset: Dataset, validation: Dataset) -> None:

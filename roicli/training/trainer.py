@@ -19,14 +19,17 @@ from roicli.model.layers import as_layer, factor_modules
 from roicli.model.optimiser import Optimiser
 from roicli.model.pooling import RoIPooling
 from roicli.model.resizing import scale_photo
+from roicli.model.spec import OUTPUT_LAYERS
 from roicli.model.weights import Weights
 from roicli.reading.examples import Dataset
 from roicli.reading.images import Photo
 from roicli.speed.accelerate import quick_pooling
 from roicli.speed.dropout import ByteDropout
 from roicli.speed.hardware import FLOAT_TYPES, fastest_training_float, has_int8, reader_threads
+from roicli.training.fit_losses import FitLoss
 from roicli.training.frozen import FrozenLayers
 from roicli.training.losses import DetectionLoss
+from roicli.training.muon import Muon
 from roicli.training.processes import process_rank, with_shared_gradients
 from roicli.training.views import View, make_view
 
@@ -41,6 +44,7 @@ _HEAD_RATES = {
     "cls_score": 4e-2,
     "bbox_pred": 5e-2,
 }
+_FIT_HIDDEN = ("rpn_conv", "fc6", "fc6_side", "fc6_norm", "fc7")
 
 
 @dataclass(frozen=True)
@@ -83,20 +87,30 @@ class Trainer:
         assert isinstance(self.model.backbone, Backbone)
         self.model.backbone = self.model.backbone.split(recipe.tune_from)[1]
         self.model.to(device)
-        tuned = (name for name, _ in self.model.backbone.named_children() if name in layers)
-        rates = dict.fromkeys(tuned, _BACKBONE_RATE) | _HEAD_RATES
-        self._layers = {name: layers[name] for name in rates}
-        self.optimiser = Optimiser(
-            ((layers[name], rate * recipe.rate) for name, rate in rates.items()), self.steps
-        )
-        loss = self._quick_loss()
+        self.model.pool = quick_pooling(self.model.pool, device)
+        tuned = backbone_of(start.spec).tuned_layers(recipe.tune_from)
+        self.optimiser: Optimiser | Muon
+        loss: DetectionLoss | FitLoss
+        if start.spec.head == "fit":
+            self._layers = {name: layers[name] for name in (*tuned, *_FIT_HIDDEN, *OUTPUT_LAYERS)}
+            hidden, outputs = (
+                [layers[name] for name in part] for part in ((*tuned, *_FIT_HIDDEN), OUTPUT_LAYERS)
+            )
+            self.optimiser = Muon(hidden, outputs, recipe.rate, self.steps, self._dtype)
+            loss = FitLoss(self.model, torch.Generator())
+        else:
+            rates = dict.fromkeys(tuned, _BACKBONE_RATE) | _HEAD_RATES
+            self._layers = {name: layers[name] for name in rates}
+            self.optimiser = Optimiser(
+                ((layers[name], rate * recipe.rate) for name, rate in rates.items()), self.steps
+            )
+            loss = self._classic_loss()
         self.loss_names, self._loss = loss.names, with_shared_gradients(loss)
 
-    def _quick_loss(self) -> DetectionLoss:
+    def _classic_loss(self) -> DetectionLoss:
         model, pooling, generator = self.model, self._start.spec.pooling, torch.Generator()
         assert isinstance(model.head.dropout, nn.Dropout)
         model.head.dropout = ByteDropout(model.head.dropout.p, generator)
-        model.pool = quick_pooling(model.pool, self._device)
         pools = {
             mode: quick_pooling(RoIPooling(pooling.rule(mode), model.pool.stride), self._device)
             for mode in pooling.trained_modes
@@ -160,21 +174,18 @@ class Trainer:
         tensors: dict[str, Tensor] = {}
         for name, parameter in self._parameters():
             tensors[name] = parameter
-            tensors |= {f"{name}/{k}": v for k, v in self.optimiser.adam.state[parameter].items()}
+            tensors |= {f"{name}/{k}": v for k, v in self.optimiser.state[parameter].items()}
         return tensors
 
     @torch.no_grad()
     def restore(self, tensors: dict[str, Tensor]) -> None:
         for name, parameter in self._parameters():
             parameter.copy_(tensors[name])
-            # The fused optimiser needs its moments laid out in memory as the parameter is.
-            self.optimiser.adam.state[parameter] = {
-                "step": tensors[f"{name}/step"].to(parameter.device, copy=True),
-                **{
-                    k: torch.empty_like(parameter).copy_(tensors[f"{name}/{k}"])
-                    for k in ("exp_avg", "exp_avg_sq")
-                },
-            }
+            for key in (key for key in tensors if key.startswith(f"{name}/")):
+                # The fused optimiser needs its moments laid out in memory as the parameter is.
+                like = parameter if tensors[key].ndim else tensors[key]
+                copy = torch.empty_like(like, device=parameter.device).copy_(tensors[key])
+                self.optimiser.state[parameter][key.removeprefix(f"{name}/")] = copy
 
     def _parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """What is being trained, under the names that a checkpoint stores."""

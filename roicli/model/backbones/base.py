@@ -45,6 +45,11 @@ class Backbone(nn.Sequential, ABC):
     def pretrained(cls, names: Iterable[str], path: Path | None) -> dict[str, Layer]:
         """These layers as they were published, from `path` or else from the hub."""
 
+    @classmethod
+    def tuned_layers(cls, first_tuned: str | None) -> tuple[str, ...]:
+        """The layers in the second half of `split`."""
+        return cls.layer_names[cls.layer_names.index(first_tuned) :] if first_tuned else ()
+
     def split(self, first_tuned: str | None) -> tuple[nn.Sequential, nn.Sequential]:
         """The parts before a layer, and those from it on. With None, the second half is empty."""
         parts = list(self.named_children())

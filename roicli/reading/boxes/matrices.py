@@ -1,5 +1,6 @@
 """From a matrix of bare numbers to rows: which four are the box, and what the others mean."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ def bare_rows(
     columns = {name: values for name, values in columns.items() if values is not None}
     try:
         if box_format is None:
-            _question_columns(numbers, is_labelled="label" in columns)
+            _question_columns(numbers, _label_may_be_a_corner(columns))
         values, found = _split_columns(numbers, box_format)
     except InputError as error:
         return BoxRows(origin, numbers[:, :4], problem=str(error))
@@ -101,10 +102,17 @@ def _split_columns(numbers: Floats, box_format: str | None) -> tuple[Floats, dic
     return numbers[:, :4], found
 
 
-def _question_columns(numbers: Floats, is_labelled: bool) -> None:
+def _label_may_be_a_corner(columns: Mapping[str, Any]) -> bool:
+    """Whether the label was only taken for one because it is the last number of an unscored row."""
+    labels = columns.get("label", ())
+    is_numeric = all(str(label).replace(".", "", 1).isdecimal() for label in labels)
+    return "label" in columns and "score" not in columns and is_numeric
+
+
+def _question_columns(numbers: Floats, is_label_doubtful: bool) -> None:
     """A box, a score and a label, unless the first columns could as well be something else."""
     width = numbers.shape[1]
-    has_doubt = width in (5, 6) or (width == 4 and is_labelled)
+    has_doubt = width in (5, 6) or (width == 4 and is_label_doubtful)
     if not has_doubt or not len(numbers) or not np.isfinite(numbers).all():
         return
     first, second = numbers[:, 0], numbers[:, 1]
