@@ -26,6 +26,7 @@ from roicli.speed.accelerate import accelerate
 from roicli.speed.batches import BatchingBackbone
 from roicli.speed.hardware import choose_device, choose_precision
 from roicli.speed.lanes import map_in_lanes
+from roicli.speed.memory import make_room_for
 from roicli.speed.threads import within_allowed_cores
 
 Item = TypeVar("Item")
@@ -166,6 +167,8 @@ class Detector:
 
     def _run_backbone(self, photo: Photo, zoom: float | None = None) -> EncodedImage:
         scaled = scale_photo(photo, self.preprocessing, self.stride, zoom)
+        if self.device.type == "cpu":
+            make_room_for(scaled.input_hw)
         return EncodedImage(self.model, scaled, self._backbone(scaled.pixels), self.device)
 
 

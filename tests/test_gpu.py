@@ -1,4 +1,4 @@
-"""The GPU's code paths, on the pretend device of `pretend.py`."""
+"""The GPU's code paths. All but the last test use the pretend device of `pretend.py`."""
 
 import threading
 from dataclasses import replace
@@ -146,6 +146,14 @@ def test_nothing_to_score_and_nothing_found_are_ordinary(gpu):
     for boxes in (None, [], BOXES[2:3]):
         assert detector.detect(picture(), boxes).detections.boxes.shape == (0, 4)
     assert detector.features(picture(), []).features.shape == (0, 32)
+
+
+def test_score_gives_the_cpus_answer_in_one_wait(gpu):
+    on_cpu, on_gpu = on_both()
+    gpu.waits.clear()
+    scored = on_gpu.score(picture(), BOXES)
+    assert gpu.waits == ["download"]
+    assert_same(scored, on_cpu.score(picture(), BOXES))
 
 
 @pytest.mark.parametrize("layer", ["fc7", "pool5"])
@@ -418,3 +426,12 @@ def test_each_process_has_its_own_gpu_and_outwaits_a_validation(gpu, under_torch
     with joined(choose_device()) as device:
         assert device == torch.device("cuda", 1) and started["nccl"] >= timedelta(hours=12)
     assert not started
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+def test_a_real_gpu_gives_the_cpus_answer_for_each_image_of_a_batch(patient):
+    on_cpu, on_gpu = on_both()
+    images = [picture(seed=seed) for seed in range(4)]
+    for image, result in zip(images, in_step(on_gpu, images), strict=True):
+        assert_same(result, on_cpu.detect(image))

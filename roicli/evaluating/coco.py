@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from roicli.environment import import_without_trace
 from roicli.evaluating.metrics import Predictions, rows_by_class
 from roicli.reading.examples import Dataset
 from roicli.reporting import note
@@ -47,6 +48,7 @@ def _table(images: list[tuple[Array, Array]]) -> Array:
 
 
 def _class_ap(truths: Array, detections: Array, cap: int) -> float:
+    import_without_trace("faster_coco_eval")  # it imports OpenCV, which sets LD_LIBRARY_PATH
     from faster_coco_eval import COCO, COCOeval_faster
 
     def entries(rows: Array, field: str, kind: type) -> list[dict[str, Any]]:

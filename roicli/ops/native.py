@@ -11,11 +11,13 @@ from typing import Any
 
 import torch
 
+from roicli.environment import import_without_trace
+
 
 def operators(differentiable: bool = False) -> Any:
     """The `torch.ops.torchvision` namespace. Its gradients are registered by the package."""
     if differentiable:
-        importlib.import_module("torchvision")
+        import_without_trace("torchvision")
     else:
         _load_library()
     return torch.ops.torchvision

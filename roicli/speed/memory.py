@@ -1,19 +1,43 @@
-"""Memory settings that hold for a whole process, so that only roicli's own processes make them."""
+"""Keeps memory from growing with the number of image sizes that the CPU has seen.
+
+oneDNN builds a set of kernels for each size and keeps a thousand of them. They are small, but lie
+scattered among the freed feature maps, which glibc then cannot reuse or hand back.
+"""
 
 import ctypes
+import functools
+import itertools
 import os
 import platform
+from typing import Any
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+_NEW_SIZES_PER_TRIM = 8
+_new_sizes = itertools.count(1)
+_is_tuned = False
 
 
 def tune_process_memory() -> None:
-    # oneDNN would keep a thousand kernels, a set for each image size: over a gigabyte. Building
-    # one again is cheap. Both settings are read when the first kernel is built.
+    """Settings that hold for a whole process, so that only roicli's own processes make them."""
+    global _is_tuned
+    _is_tuned = True
+    # Building a kernel again is cheap. Both settings are read when the first one is built.
     os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
     # glibc hands large blocks back to the kernel, so each feature map would be faulted in anew.
-    if platform.system() == "Linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+    if mallopt := _from_glibc("mallopt"):
         mallopt(_MMAP_MAX, 0)
         mallopt(_ARENA_MAX, 1)
         mallopt(_TRIM_THRESHOLD, 1 << 30)
+
+
+@functools.lru_cache(32)  # about as many sizes as oneDNN has the kernels of
+def make_room_for(input_hw: tuple[int, int]) -> None:
+    """In someone else's process, hands freed memory back after every few new sizes."""
+    is_due = next(_new_sizes) % _NEW_SIZES_PER_TRIM == 0
+    if is_due and not _is_tuned and (malloc_trim := _from_glibc("malloc_trim")):
+        malloc_trim(0)
+
+
+def _from_glibc(function: str) -> Any:
+    return platform.system() == "Linux" and getattr(ctypes.CDLL(None), function, None)

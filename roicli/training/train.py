@@ -5,6 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from roicli.choices import POOL_MODES
 from roicli.errors import UsageError, check_choice, check_range
 from roicli.evaluating.evaluate import check_classes
@@ -34,6 +36,7 @@ from roicli.training.trainer import Trainer
 
 
 @within_allowed_cores()
+@torch.enable_grad()
 def train(
     data: Place,
     output: Place,

@@ -1,0 +1,155 @@
+"""That training learns the right thing: its losses, its gradients and what it keeps."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from tiny import photo, picture, shapes_dataset, tiny_weights
+from torch import nn
+
+import roicli
+from roicli.choices import POOL_MODES
+from roicli.model.backbones import BACKBONES
+from roicli.model.backbones.base import Backbone
+from roicli.model.head import Scores
+from roicli.model.spec import Preprocessing, Spec
+from roicli.model.storage import load_weights, save_weights
+from roicli.model.weights import Factor, Weights, digest
+from roicli.reading.datasets.load import load_dataset
+from roicli.speed import compress
+from roicli.training import fit, losses
+from roicli.training.adapt import adapt
+from roicli.training.targets import Targets
+from roicli.training.trainer import Recipe, Trainer
+
+CPU = torch.device("cpu")
+LN3 = math.log(3)
+
+
+def test_the_rpns_losses_by_hand():
+    # Anchors 2 and 0 are objects, at probabilities 3/4 and 1/2. Anchor 3 is background, at 3/4.
+    objectness = torch.tensor([0, 99, LN3, LN3])
+    deltas = torch.tensor([[0.1, 0, 0, 0], [9, 9, 9, 9], [0, 1, 0, 0.5], [9, 9, 9, 9]])
+    wanted = torch.tensor([[0, -1, 0, 0.5], [0, 0, 0, 0]])
+    targets = Targets(torch.tensor([2, 0, 3]), torch.tensor([1, 1, 0]), wanted)
+    score = -(math.log(3 / 4) + math.log(1 / 2) + math.log(1 / 4)) / 3
+    box = ((2 - 1 / 18) + 4.5 * 0.1**2) / 3  # smooth L1 is |x| - 1/18, or 4.5 x² within 1/9
+    assert losses.rpn_losses(objectness, deltas, targets).tolist() == pytest.approx([score, box])
+
+
+def test_the_heads_losses_by_hand():
+    # A region of class 2 at probability 3/5, and background at 1/3. Only one row of deltas counts.
+    logits, deltas = torch.tensor([[0, 0, LN3], [5, 5, 5]]), torch.full((2, 3, 4), 9.0)
+    deltas[0, 2] = torch.tensor([0.3, 0, 0.01, 0])
+    targets = Targets(torch.arange(2), torch.tensor([2, 0]), torch.tensor([[0.1, 0, 0, 0]]))
+    found = losses.head_losses(Scores(logits, deltas), targets, torch.tensor([0.1, 0.1, 0.2, 0.2]))
+    box = (2 - 1 / 18) + 4.5 * 0.05**2  # the errors, over their scales, are 2 and 0.05
+    assert found.tolist() == pytest.approx([-math.log(3 / 5 / 3) / 2, 0.5 * box / 2])
+
+
+@pytest.mark.parametrize("pool", POOL_MODES)
+def test_pooling_alone_passes_gradient_to_the_backbone(monkeypatch, pool, device):
+    monkeypatch.setattr(losses, "rpn_losses", lambda logits, *_: logits.new_zeros(2))
+    shapes_dataset("data", train=1, val=0)
+    dataset = load_dataset(Path("data"), "train", ())
+    start = adapt(tiny_weights(), dataset, 0)
+    pooling = replace(start.spec.pooling, mode=pool, trained_modes=(pool,))
+    start = replace(start, spec=replace(start.spec, pooling=pooling))
+    recipe = Recipe(1, batch_size=1, tune_from="conv4_1", precision="fp32")
+    trainer = Trainer(start, dataset, recipe, torch.device(device))
+    trainer.backpropagate(0, trainer.views(0))
+    assert trainer.model.rpn.conv.weight.grad is None
+    assert trainer.model.backbone.conv4_1.weight.grad.abs().sum() > 0
+
+
+@pytest.mark.slow
+def test_the_best_epoch_is_kept_and_not_the_last(tiny, monkeypatch):
+    scores, learnt = iter([0.2, 0.6, 0.4]), []
+
+    def validate(trainer, *_):
+        learnt.append(digest(trainer.weights().quantised().layers["fc6"]))
+        return next(scores)
+
+    monkeypatch.setattr(fit, "_validate", validate)
+    shapes_dataset("data", train=2, val=1)
+    kept = load_weights(roicli.train("data", "w", weights=tiny, epochs=3, val_split="val"))
+    assert [digest(kept.layers["fc6"]) == each for each in learnt] == [False, True, False]
+    assert [kept.spec.history[-1][key] for key in ("kept_epoch", "val_map50")] == [2, 0.6]
+
+
+@pytest.mark.slow
+def test_each_stage_of_compressions_fitting_helps(monkeypatch):
+    sizes = {"_CROP": 64, "_FITTING_CROPS": 32, "_HEAD_SIDE": 96, "_HEAD_PHOTOS": 16}
+    for name, value in (sizes | {"_HEAD_REGIONS": 800}).items():
+        monkeypatch.setattr(compress, name, value)
+    weights, photos = tiny_weights(), [photo(f"{seed}.png", seed=seed) for seed in range(6)]
+
+    def error(smaller, layer):
+        wanted, got = (
+            roicli.Detector(each, precision="fp32", device="cpu", size=300)
+            .features(picture(seed=9), [[5, 5, 60, 70], [40, 20, 120, 90]], layer=layer)
+            .features
+            for each in (weights, smaller)
+        )
+        return np.linalg.norm(wanted - got) / np.linalg.norm(wanted)
+
+    def plain_svd(whole, _inputs, _targets, rank):
+        matrix = whole.weight.permute(1, 2, 0, 3).reshape(24, 24)
+        left, singular, right = torch.linalg.svd(matrix)
+        first = (left[:, :rank] * singular[:rank]).T.reshape(rank, 8, 3, 1)
+        second = right[:rank].reshape(rank, 8, 1, 3).transpose(0, 1)
+        return Factor(first), Factor(second, whole.bias)
+
+    fitted, distilled = (compress.compress_backbone(weights, photos, n, CPU) for n in (0, 40))
+    with monkeypatch.context() as patch:
+        patch.setattr(compress, "factorise_convolution", plain_svd)
+        unfitted = compress.compress_backbone(weights, photos, 0, CPU)
+    errors = [error(smaller, "pool5") for smaller, _ in (unfitted, fitted, distilled)]
+    assert errors[0] > 1.1 * errors[1] > 1.1 * errors[2] and distilled[1] < fitted[1]
+    by_photos = compress.compress_head(weights, photos, (8, 4), CPU)[0]
+    assert error(by_photos, "fc7") < 0.9 * error(compress.truncate_head(weights, (8, 4)), "fc7")
+
+
+class Toy(Backbone):
+    """Two convolutions, with a stride and names unlike VGG16's."""
+
+    title = "Toy"
+    stride = 4
+    preprocessing = Preprocessing(short_side=96, long_side_cap=160)
+    layer_names = tunable = ("early", "late")
+
+    @classmethod
+    def parts(cls, spec, layers):
+        for name in cls.layer_names:
+            yield name, layers[name]
+            yield f"{name}_relu", nn.ReLU()
+            yield f"{name}_pool", nn.MaxPool2d(2)
+
+    @classmethod
+    def channels(cls, check):
+        return check.convolution("late", check.convolution("early", 3))
+
+    @classmethod
+    def pretrained(cls, names, path):
+        """They pass the colours on."""
+        kernels = {"early": torch.empty(8, 3, 3, 3), "late": torch.empty(8, 8, 3, 3)}
+        return {name: (Factor(nn.init.dirac_(kernels[name]), torch.zeros(8)),) for name in names}
+
+
+@pytest.mark.slow
+def test_one_class_and_one_table_entry_add_a_backbone(monkeypatch):
+    monkeypatch.setitem(BACKBONES, "toy", Toy)
+    shapes_dataset("data", train=8, val=4)
+    head = {name: tiny_weights(hidden=64).layers[name] for name in ("fc6", "fc7")}
+    spec = Spec(backbone="toy", preprocessing=Toy.preprocessing)
+    save_weights(Weights(spec, Toy.pretrained(Toy.layer_names, None) | head), Path("start"))
+    roicli.train("data", "w", weights="start", head="full", tune_from="late", epochs=25, rate=3)
+    before, after = load_weights("start").quantised(), load_weights("w")
+    moved = [digest(before.layers[name]) != digest(after.layers[name]) for name in Toy.layer_names]
+    assert moved == [False, True]
+    assert roicli.Detector("w").encode(picture(128, 96)).encoded.maps.shape == (1, 8, 24, 32)
+    for precision in ("auto", "fp32"):
+        assert roicli.evaluate("data", weights="w", precision=precision)["map50"] > 0.7
