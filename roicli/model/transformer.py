@@ -33,8 +33,8 @@ class TransformerBlock(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         tokens = tokens + self.proj(self.attention(self.qkv(self.norm1(tokens))))
-        tokens = tokens + self.fc2(self.gelu(self.fc1(self.norm2(tokens))))
-        return tokens
+        changed: Tensor = tokens + self.fc2(self.gelu(self.fc1(self.norm2(tokens))))
+        return changed
 
 
 def as_patches(images: Tensor, side: int) -> Tensor:
