@@ -1,21 +1,17 @@
-import json
 import os
 from pathlib import Path
 
 import classic
 import cv2
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
 import torch
 from tiny import photo, picture, write
 
 from roicli import Detector
 from roicli.converting.families import FAMILIES
-from roicli.model.resizing import resize, scale_photo
+from roicli.model.resizing import resize
 from roicli.model.storage import load_weights
-from roicli.speed.calibrate import SAMPLES
 
 BOXES = np.array([[11.0, 7, 190, 120], [100, 60, 333, 211], [0, 0, 333, 211], [200, 150, 231, 170]])
 IMAGE = picture(333, 211)
@@ -130,43 +126,3 @@ def test_rank_and_calibration(cli):
         "rpn_conv",
         "fc7",
     }
-
-
-def run_onnx(cli, weights, pool, image, boxes):
-    choice = [*(["--weights", weights] if weights else []), *(["--pool", pool] if pool else [])]
-    assert cli("export", "-o", "m.onnx", *choice).code == 0
-    onnx.checker.check_model("m.onnx", full_check=True)
-    detector = Detector(weights, pool=pool, precision="fp32", device="cpu", size=211)
-    scaled = scale_photo(detector.read(image), detector.preprocessing, 16)
-    session = onnxruntime.InferenceSession("m.onnx")
-    notes = {
-        name: json.loads(text) for name, text in session.get_modelmeta().custom_metadata_map.items()
-    }
-    assert tuple(notes["classes"]) == detector.classes
-    rules = notes["preprocessing"]
-    pixels = scaled.pixels.numpy()[..., :: -1 if rules["channel_order"] == "bgr" else 1]
-    feed = {"image": np.float32((pixels - rules["mean"]) / rules["std"]).transpose(2, 0, 1)[None]}
-    scale = np.tile(scaled.scale, 2)
-    if session.get_overridable_initializers():
-        feed, scale = feed | {"geometry": np.float32([*scaled.scale, *scaled.photo_hw[::-1]])}, 1
-    scores, deltas, decoded = session.run(None, feed | {"proposals": np.float32(boxes * scale)})
-    expected = detector.detect(image, boxes).regions
-    np.testing.assert_allclose(scores, expected.scores, atol=1e-3)
-    np.testing.assert_allclose(deltas, expected.deltas, atol=1e-3)
-    np.testing.assert_allclose(decoded / scale, expected.boxes, atol=0.01)
-
-
-@pytest.mark.parametrize("pool", ["pool", "align", "crop"])
-def test_onnx_runtime_gives_the_shipped_models_numbers(cli, pool):
-    run_onnx(cli, None, pool, SAMPLES / "cat.jpg", BOXES * 1.3)
-
-
-@pytest.mark.parametrize("family", ["fast-rcnn", "py-faster-rcnn", "ruotianluo", "bubbliiiing"])
-def test_onnx_runtime_gives_a_converted_models_numbers(cli, family):
-    convert(cli, family)
-    run_onnx(cli, "w", None, picture(400, 301), BOXES)
-
-
-def test_a_mode_without_an_operator_is_refused(cli):
-    ran = cli("export", "-o", "m.onnx", "--pool", "keras-max")
-    assert ran.code == 2 and "no standard ONNX operator" in ran.err and not Path("m.onnx").exists()

@@ -106,17 +106,33 @@ def average(
 
 def export(
     output: Annotated[Path, o.option("--output", "-o", help="The .onnx file to write.")],
+    whole: Annotated[
+        bool, o.option("--whole", help="From a photo to its detections, not only the second stage.")
+    ] = False,
+    threshold: Annotated[
+        float | None, o.option(help="Least score of a detection. Default: 0.5.", min=0, max=1)
+    ] = None,
+    nms: o.Nms = None,
+    max_detections: o.MaxDetections = None,
+    classes: o.Classes = None,
+    max_proposals: o.MaxProposals = None,
+    refine: o.Refine = None,
+    pool: o.Pool = None,
+    size: o.Size = None,
     weights: o.WeightsFile = None,
     backbone: o.Backbone = None,
-    pool: o.Pool = None,
 ) -> None:
-    """Write the second stage as ONNX.
+    """Write the model as ONNX, to run it without torch.
 
-    Example: roicli export -o second-stage.onnx
+    Example: roicli export --whole -o detector.onnx
     """
     from roicli.exporting.export import export
 
-    export(output, weights=weights, backbone=backbone, pool=pool)
+    export(
+        output, whole=whole, weights=weights, backbone=backbone, pool=pool, size=size,
+        threshold=threshold, nms=nms, max_detections=max_detections, max_proposals=max_proposals,
+        classes=o.split_names(classes), refine=refine,
+    )  # fmt: skip
 
 
 def _numbers(text: str | None, flag: str) -> list[float] | None:

@@ -11,7 +11,7 @@ from roicli.ops.boxes import iou
 
 # Fixed, so that a higher threshold only ever removes detections and never moves them.
 LEAST_VOTER = 0.01
-_SECOND_LOOK_SHARE, _LEAST_SECOND_LOOKS = 1 / 8, 100
+_REGIONS_PER_SECOND_LOOK, _LEAST_SECOND_LOOKS = 8, 100
 _VOTING_IOU = 0.5
 
 
@@ -24,10 +24,10 @@ def second_look(
     fits best is the one that NMS keeps.
     """
     found = found.best_first()
-    count = max(int(len(first_look.logits) * _SECOND_LOOK_SHARE), _LEAST_SECOND_LOOKS)
+    count = max(first_look.logits.shape[0] // _REGIONS_PER_SECOND_LOOK, _LEAST_SECOND_LOOKS)
     best, rest = found.take(slice(count)), found.take(slice(count, None))
     again = image.score(best.boxes)
-    own = torch.arange(len(best.boxes), device=best.boxes.device), best.classes
+    own = torch.arange(best.boxes.shape[0], device=best.boxes.device), best.classes
     scores = (best.scores + again.logits.softmax(1)[own]) / 2
     boxes = image.coder.decode(best.boxes, again.deltas[own])
     if first_look.fit is not None and again.fit is not None:
@@ -51,5 +51,8 @@ def voted(kept: Candidates, found: Candidates, nms: float) -> Candidates:
         votes = (near & (classes[:, None] == voters.classes)) * weights
         return votes @ voters.boxes / votes.sum(1, keepdim=True)
 
-    means = torch.cat(list(map(mean_around, kept.boxes.split(256), kept.classes.split(256))))
+    if torch.compiler.is_exporting():  # a graph cannot loop over a number that it does not know
+        means = mean_around(kept.boxes, kept.classes)
+    else:
+        means = torch.cat(list(map(mean_around, kept.boxes.split(256), kept.classes.split(256))))
     return kept._replace(boxes=torch.where(kept.scores[:, None] >= LEAST_VOTER, means, kept.boxes))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from roicli.inference.candidates import Candidates, candidates, joined
 from roicli.inference.encoded import EncodedImage
@@ -58,7 +59,8 @@ def _is_among(classes: Tensor, chosen: tuple[int, ...], class_count: int) -> Ten
 
 def _in_groups(found: Candidates) -> list[Candidates]:
     """NMS and voting are quadratic, so many candidates are taken a class at a time."""
-    if len(found.classes) <= (_FEW_ON_A_CPU if found.classes.is_cpu else _FEW_ON_A_GPU):
+    few = _FEW_ON_A_CPU if found.classes.is_cpu else _FEW_ON_A_GPU
+    if torch.compiler.is_exporting() or len(found.classes) <= few:
         return [found]
     classes, order = found.classes.sort(stable=True)
     counts = classes.unique_consecutive(return_counts=True)[1]
@@ -68,10 +70,9 @@ def _in_groups(found: Candidates) -> list[Candidates]:
 def _distinct(found: Candidates, rules: Selection) -> Candidates:
     """Those above the threshold that no better box of their class overlaps."""
     above = found.where(~(found.scores < rules.threshold))  # an overflow stays in sight
-    if not len(above.scores):
-        return above
     # Each class is moved clear of the others, so that one NMS serves them all.
-    apart = above.boxes + above.classes[:, None] * (above.boxes.max() + 1).ceil()
+    span = functional.pad(above.boxes.flatten(), (0, 1)).max() + 1  # there may be no boxes
+    apart = above.boxes + above.classes[:, None] * span.ceil()
     apart = torch.where(above.scores[:, None] >= 0, apart, constant(FAR_BOX, apart))
     kept = above.take(nms(apart, above.scores.double(), rules.nms))
     return voted(kept, found, rules.nms) if rules.refine and rules.nms < 1 else kept

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -29,8 +30,21 @@ class ScaledPhoto:
         return self.pixels.shape[0], self.pixels.shape[1]
 
 
+class Scaling(NamedTuple):
+    """The input's size and its (x, y) scale. Tensors, so that an exported graph works them out."""
+
+    input_hw: Tensor
+    scale: Tensor
+    is_sliver: Tensor  # thinner than a cell of the map, and so stretched to one
+
+
 def zoom_for(photo_hw: tuple[int, int], rules: Preprocessing) -> float:
-    return min(rules.short_side / min(photo_hw), (rules.long_side_cap or math.inf) / max(photo_hw))
+    return float(_zoom(torch.tensor(photo_hw, dtype=torch.float64), rules))
+
+
+def _zoom(photo_hw: Tensor, rules: Preprocessing) -> Tensor:
+    limits = photo_hw.new_tensor([rules.short_side, rules.long_side_cap or math.inf])
+    return (limits / torch.stack([photo_hw.min(), photo_hw.max()])).min()
 
 
 def at_size(rules: Preprocessing, short_side: int | None) -> Preprocessing:
@@ -41,31 +55,36 @@ def at_size(rules: Preprocessing, short_side: int | None) -> Preprocessing:
     return replace(rules, short_side=short_side, long_side_cap=cap)
 
 
+def scaling_for(
+    photo_hw: Tensor, rules: Preprocessing, stride: int, zoom: float | None = None
+) -> Scaling:
+    """How to scale a photo whose size is given in float64."""
+    factor = photo_hw.new_tensor(zoom) if zoom else _zoom(photo_hw, rules)
+    # The two cubic rules come from code that truncates the longer side.
+    truncates = rules.resize in ("pillow-cubic", "opencv-cubic")
+    wanted = (photo_hw * factor + 1e-9).floor() if truncates else (photo_hw * factor).round()
+    if (multiple := rules.side_multiple) > 1:
+        wanted = (photo_hw * factor / multiple).round() * multiple
+    input_hw, is_sliver = wanted.clamp(min=stride), wanted.min() < stride
+    scale = (input_hw / photo_hw).flip(0)
+    if rules.resize in ("opencv-linear", "opencv-cubic"):
+        scale = torch.where(is_sliver, scale, factor)
+    return Scaling(input_hw.long(), scale, is_sliver)
+
+
 def scale_photo(
     photo: Photo, rules: Preprocessing, stride: int, zoom: float | None = None
 ) -> ScaledPhoto:
-    zoom = zoom or zoom_for(photo.hw, rules)
-    # The two cubic rules come from code that truncates the longer side.
-    truncates = rules.resize in ("pillow-cubic", "opencv-cubic")
-    wanted = [int(side * zoom + 1e-9) if truncates else round(side * zoom) for side in photo.hw]
-    if (multiple := rules.side_multiple) > 1:
-        wanted = [round(side * zoom / multiple) * multiple for side in photo.hw]
-    height, width = (max(side, stride) for side in wanted)  # a sliver is stretched to one cell
+    scaling = scaling_for(torch.tensor(photo.hw, dtype=torch.float64), rules, stride, zoom)
+    (height, width), (x_scale, y_scale) = scaling.input_hw.tolist(), scaling.scale.tolist()
     if height * width > MAX_INPUT_PIXELS:
         raise InputError(
             f"{photo.width}x{photo.height} would be scaled to {width}x{height}, over the limit of "
             f"{MAX_INPUT_PIXELS // 10**6} megapixels; lower `size=` or use `tile=True`"
         )
-    if min(wanted) < stride:
-        return ScaledPhoto(
-            resize(photo.pixels, (height, width)),
-            (width / photo.width, height / photo.height),
-            photo.hw,
-        )
-    pixels = resize(photo.pixels, (height, width), rules.resize, zoom)
-    if rules.resize in ("opencv-linear", "opencv-cubic"):
-        return ScaledPhoto(pixels, (zoom, zoom), photo.hw)
-    return ScaledPhoto(pixels, (width / photo.width, height / photo.height), photo.hw)
+    rule = "antialiased" if scaling.is_sliver else rules.resize
+    pixels = resize(photo.pixels, (height, width), rule, x_scale)
+    return ScaledPhoto(pixels, (x_scale, y_scale), photo.hw)
 
 
 def resize(
@@ -73,7 +92,12 @@ def resize(
 ) -> Tensor:
     if rule == "pillow-cubic":
         return torch.from_numpy(np.array(image.resize(hw[::-1], Image.Resampling.BICUBIC)))
-    planes = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
+    return resize_pixels(torch.from_numpy(np.array(image)), hw, rule, zoom)
+
+
+def resize_pixels(pixels: Tensor, hw: tuple[int, int], rule: str, zoom: float = 1.0) -> Tensor:
+    """As `resize`, on (H,W,3) uint8, for the rules that torch computes."""
+    planes = pixels[None].permute(0, 3, 1, 2)
     if rule == "antialiased":  # Pillow's bilinear filter, several times quicker
         planes = functional.interpolate(planes, hw, mode="bilinear", antialias=True)
     elif rule == "opencv-cubic":

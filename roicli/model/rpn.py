@@ -43,7 +43,7 @@ class RegionProposalNetwork(nn.Module):
         Where there are fewer, the last may be an empty box that stands for those too small.
         """
         overflow = 0 * (objectness.sum() + deltas.sum())  # NaN then shows in every probability
-        considered = min(max(self.settings.before_nms, 4 * count), len(objectness))
+        considered = min(max(self.settings.before_nms, 4 * count), objectness.shape[0])
         objectness, best = objectness.topk(considered)
         boxes = coder.clip_proposals(decode(anchors[best], deltas[best]))
         large = coder.is_large(boxes, self.settings.min_size)

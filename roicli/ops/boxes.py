@@ -25,7 +25,8 @@ def sizes(boxes: Tensor) -> Tensor:
 
 
 def area(boxes: Tensor) -> Tensor:
-    return sizes(boxes).prod(-1)
+    width, height = sizes(boxes).unbind(-1)
+    return width * height
 
 
 def has_area(boxes: Tensor) -> Tensor:
@@ -90,8 +91,8 @@ def best_after_nms(ranked: Tensor, wanted: Tensor, threshold: float, count: int)
     """
     order = wanted.argsort(descending=True, stable=True)
     boxes = torch.where(wanted[:, None], ranked, constant(FAR_BOX, ranked))[order]
-    ranks = -torch.arange(len(boxes), dtype=boxes.dtype, device=boxes.device)
-    if boxes.is_cpu:
+    ranks = -torch.arange(boxes.shape[0], dtype=boxes.dtype, device=boxes.device)
+    if boxes.is_cpu and not torch.compiler.is_exporting():
         # NMS is quadratic, and what it keeps among the best boxes does not depend on the rest.
         kept = nms(boxes[: 4 * count], ranks[: 4 * count], threshold)
         if len(kept) >= count or len(boxes) <= 4 * count:

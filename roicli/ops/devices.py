@@ -8,6 +8,8 @@ from torch import Tensor
 
 def constant(values: Sequence[float], like: Tensor) -> Tensor:
     """Numbers in the type and on the device of `like`. `new_tensor` would wait for the device."""
+    if torch.compiler.is_exporting():  # where an image's sizes are known only as the graph runs
+        return torch.stack([like.new_ones(()) * value for value in values]).to(like.dtype)
     return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=True)
 
 
