@@ -127,6 +127,27 @@ def test_converted_models_take_no_more_waits(gpu, coding):
     assert_same(result, on_cpu.detect(picture()))
 
 
+@pytest.mark.slow
+def test_dinov2_gives_the_cpus_answer_in_batches_and_three_waits(gpu, patient, dinov2):
+    on_cpu, on_gpu = on_both(**dinov2)
+    images = [picture(seed=seed) for seed in range(3)]
+    gpu.waits.clear()
+    results = in_step(on_gpu, images)
+    assert len(gpu.waits) == 3 * 4
+    for image, result in zip(images, results, strict=True):
+        assert_same(result, on_cpu.detect(image))
+    half, exact = (each.features(picture(), BOXES) for each in (Detector(**dinov2), on_cpu))
+    assert np.linalg.norm(half.features - exact.features) < 0.05 * np.linalg.norm(exact.features)
+
+
+@pytest.mark.slow
+def test_dinov2_trains_there(gpu, dinov2):
+    shapes_dataset("data", train=2, val=1)
+    roicli.train("data", "w", epochs=2, val_split="val", **dinov2)
+    before, after = (load_weights(name, dinov2["backbone"]) for name in (dinov2["weights"], "w"))
+    assert not torch.equal(*(each.layers["bbox_pred"][0].weight for each in (before, after)))
+
+
 @pytest.mark.parametrize("options", [{"pool": "avg"}, {"tile": True}], ids=str)
 def test_options_that_wait_more_often_give_the_cpus_answer(gpu, options):
     assert_same(*(detector.detect(picture(200, 150)) for detector in on_both(**options)))

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from roicli.environment import import_without_trace
 from roicli.model.layers import factor_modules, unfreeze
 
 
@@ -18,7 +17,6 @@ class Optimiser:
     """
 
     def __init__(self, rates: Iterable[tuple[nn.Module, float]], steps: int) -> None:
-        import_without_trace("torch._dynamo")  # or torch's optimisers would import it
         groups = []
         for layer, rate in rates:
             unfreeze(layer)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from roicli.choices import POOL_MODES
+from roicli.environment import import_without_trace
 from roicli.errors import UsageError, check_choice, check_range
 from roicli.evaluating.evaluate import check_classes
 from roicli.files import Protected
@@ -71,6 +72,7 @@ def train(
     check_range("seed", seed, 0, 2**32)
     check_range("size", size, 32, 3000)
     check_range("rate", rate, 0, float("inf"))
+    import_without_trace("torch._dynamo")  # torch's optimisers would import it
     output = Path(output)
     if backbone and not weights:
         warn("the shipped weights have their own backbone; see `weights='imagenet'`")
