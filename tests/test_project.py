@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import torch
 from tiny import shapes_dataset
 
+import roicli
 from roicli import Detector
 from roicli.reading.datasets.load import load_dataset
 from roicli.training.checkpoint import Checkpoint
@@ -19,9 +21,36 @@ ROOT = Path(__file__).parents[1]
 STORED = ROOT / "tests" / "stored"
 
 
+def python_blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["pooling.md", "python.md"])
-def test_the_manuals_python_runs(page):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+def test_the_manuals_python_runs(page, tiny, monkeypatch):
+    shapes_dataset("data", train=2, val=1)
+    monkeypatch.setattr(roicli, "train", partial(roicli.train, weights=tiny, epochs=1))
+    assert python_blocks(page)
+    exec("\n".join(python_blocks(page)), {})
+
+
+def test_how_it_works_quotes_the_model_as_it_is_and_every_line_of_it():
+    def lines(code):
+        return [line.strip() for line in code.splitlines()]
+
+    source = (ROOT / "roicli/model/faster_rcnn.py").read_text()
+    quoted = [lines(block) for block in python_blocks("how-it-works.md") if "import" not in block]
+    for block in quoted:
+        assert "\n".join(["", *block, ""]) in "\n".join([*lines(source), ""])
+    for method in ast.walk(ast.parse(source)):
+        if isinstance(method, ast.FunctionDef) and method.name != "__init__":
+            for step in (s for s in method.body if not isinstance(s, ast.Expr | ast.Assert)):
+                assert any(lines(source)[step.lineno - 1] in block for block in quoted)
+
+
+@pytest.mark.slow
+def test_how_it_works_example_runs():
+    (example,) = (block for block in python_blocks("how-it-works.md") if "import" in block)
     exec(example, {})
 
 
