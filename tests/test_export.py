@@ -188,6 +188,18 @@ def test_a_converted_second_stage_gives_every_regions_numbers(family):
 
 
 @slow
+def test_the_whole_dinov2_graph_gives_detects_detections(dinov2):
+    exported = Exported("m.onnx", **dinov2, whole=True, threshold=0.2)
+    counts = [exported.same_detections(picture(*shape)) for shape in SHAPES[:-1]]
+    assert all(counts[:4])
+
+
+@slow
+def test_dinov2s_second_stage_gives_every_regions_numbers(dinov2):
+    Exported("m.onnx", **dinov2).same_regions_at_any_size()
+
+
+@slow
 def test_exporting_prints_nothing_and_leaves_the_process_as_it_was(tiny):
     program = f"""
 import os, torch

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from roicli.errors import UsageError
 from roicli.model.faster_rcnn import FasterRCNN
+from roicli.model.fit_head import FitPooling
 from roicli.model.pooling import RoIPooling
 from roicli.model.spec import POOLED_SIZE, Spec
 from roicli.ops.bins import crop_taps
@@ -21,7 +22,8 @@ def make_exportable(model: FasterRCNN, spec: Spec) -> None:
             "and crop can be exported"
         )
     if plain.rule == "crop":
-        model.pool = _CropByAlign(plain.rule, plain.stride)
+        crop = _CropByAlign(plain.rule, plain.stride)
+        model.set_submodule("pool.grid" if isinstance(plain, FitPooling) else "pool", crop)
     for name, part in list(model.backbone.named_children()):
         if isinstance(part, nn.MaxPool2d) and part.ceil_mode:
             # To round up, the tracer would have to know whether each side is odd.
