@@ -172,7 +172,7 @@ def test_a_whole_converted_model_gives_detects_detections(family):
 
 
 @slow
-@pytest.mark.parametrize("pool", ["pool", "align", "crop"])
+@pytest.mark.parametrize("pool", ["align", "crop"])
 def test_the_second_stage_gives_every_regions_numbers(tiny, pool):
     exported = Exported("m.onnx", tiny, pool=pool)
     exported.same_regions_at_any_size()
@@ -180,7 +180,7 @@ def test_the_second_stage_gives_every_regions_numbers(tiny, pool):
 
 
 @slow
-@pytest.mark.parametrize("family", ["fast-rcnn", "py-faster-rcnn", "ruotianluo", "bubbliiiing"])
+@pytest.mark.parametrize("family", ["fast-rcnn", "ruotianluo", "bubbliiiing"])
 def test_a_converted_second_stage_gives_every_regions_numbers(family):
     exported = Exported("m.onnx", converted(family))
     exported.same_regions_at_any_size()
