@@ -29,6 +29,7 @@ def convert(cli, family, *arguments, widths=(8, 32)):
     return layers, ran
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", classic.FAMILIES)
 def test_a_converted_model_gives_the_originals_numbers(cli, family):
     layers, _ = convert(cli, family, widths=WIDTHS)

@@ -132,7 +132,7 @@ def test_dinov2_gives_the_cpus_answer_in_batches_and_three_waits(gpu, patient, d
     on_cpu, on_gpu = on_both(**dinov2)
     images = [picture(seed=seed) for seed in range(3)]
     gpu.waits.clear()
-    results = in_step(on_gpu, images)
+    results = all_at_once(on_gpu, images)
     assert len(gpu.waits) == 3 * 4
     for image, result in zip(images, results, strict=True):
         assert_same(result, on_cpu.detect(image))
@@ -234,8 +234,18 @@ def test_training_in_bf16_resumes_there(gpu, tiny, monkeypatch):
     assert load_weights("w").spec.history[-1]["tune_from"] == "conv3_1"
 
 
-def in_step(detector, images):
-    """Detects in them all at once, on a lane each."""
+@pytest.mark.slow
+def test_compress_runs_there(gpu, cli, tiny, photos, monkeypatch):
+    for name, value in {"_CROP": 48, "_HEAD_SIDE": 64, "_HEAD_PHOTOS": 8}.items():
+        monkeypatch.setattr(f"roicli.speed.compress.{name}", value)
+    assert (
+        cli("compress", "d", "--weights", tiny, "-o", "w", "--steps", 2, "--rank", "8,4").code == 0
+    )
+    assert gpu.batches and len(load_weights("w").layers["fc7"]) == 2
+
+
+def all_at_once(detector, images):
+    """Their results, each from a lane of its own."""
     detector.detect(images[0])  # an image waits only if the last one had its size
     ready = threading.Barrier(len(images), timeout=LONG)
 
@@ -257,7 +267,7 @@ def test_a_batch_gives_each_image_its_own_result(gpu, patient, monkeypatch, room
     on_cpu, on_gpu = on_both()
     images = [picture(120 * zoom, 90 * zoom, seed=zoom) for zoom in (1, 2, 3, 4)]
     gpu.waits.clear()
-    results = in_step(on_gpu, images)
+    results = all_at_once(on_gpu, images)
     assert gpu.batches[1:] == sizes and len(gpu.waits) == 3 * 5
     for image, result in zip(images, results, strict=True):
         assert_same(result, on_cpu.detect(image))
@@ -266,7 +276,7 @@ def test_a_batch_gives_each_image_its_own_result(gpu, patient, monkeypatch, room
 def test_images_of_other_sizes_keep_out_of_a_batch(gpu, patient):
     on_cpu, on_gpu = on_both()
     images = [picture(width, seed=seed) for seed, width in enumerate((120, 100, 120, 100, 140))]
-    for image, result in zip(images, in_step(on_gpu, images), strict=True):
+    for image, result in zip(images, all_at_once(on_gpu, images), strict=True):
         assert_same(result, on_cpu.detect(image))
 
 
@@ -279,7 +289,7 @@ def test_a_batch_that_does_not_fit_is_run_an_image_at_a_time(gpu, patient):
     (on_cpu, on_gpu), refused = on_both(), []
     on_gpu.model.backbone.register_forward_pre_hook(scarce)
     images = [picture(seed=seed) for seed in range(3)]
-    for image, result in zip(images, in_step(on_gpu, images), strict=True):
+    for image, result in zip(images, all_at_once(on_gpu, images), strict=True):
         assert_same(result, on_cpu.detect(image))
     assert refused == [3]
 
@@ -454,5 +464,5 @@ def test_each_process_has_its_own_gpu_and_outwaits_a_validation(gpu, under_torch
 def test_a_real_gpu_gives_the_cpus_answer_for_each_image_of_a_batch(patient):
     on_cpu, on_gpu = on_both()
     images = [picture(seed=seed) for seed in range(4)]
-    for image, result in zip(images, in_step(on_gpu, images), strict=True):
+    for image, result in zip(images, all_at_once(on_gpu, images), strict=True):
         assert_same(result, on_cpu.detect(image))

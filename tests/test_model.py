@@ -85,6 +85,7 @@ def test_uint8_halving_is_max_pooling(size, ceil):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pool", ["pool", "align"])
 def test_auto_stays_near_fp32_with_the_shipped_weights(pool, device):
     exact, quick = (
@@ -105,6 +106,7 @@ def test_auto_stays_near_fp32_with_the_shipped_weights(pool, device):
         assert np.linalg.norm(wanted - got) < 0.2 * np.linalg.norm(wanted)
 
 
+@pytest.mark.slow
 @needs_int8
 def test_int8_does_not_saturate_without_vnni():
     script = """
@@ -160,6 +162,7 @@ def test_no_boxes_and_tiny_images_on_the_tuned_path(pool, device):
     assert scene.detect([[0, 0, 400, 2]]).regions.scores.sum() == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_lanes_give_what_one_image_at_a_time_gives(device):
     detector, photos = Detector(size=200, device=device), sorted(SAMPLES.glob("*.jpg")) * 2
     for path, result in zip(photos, detector.detect_many(photos), strict=True):
@@ -208,6 +211,7 @@ def save_backbone(path, seed):
     return Path(path)
 
 
+@pytest.mark.slow
 def test_a_borrowed_backbone_is_checked_and_asked_for(cli):
     right, wrong = save_backbone("right.safetensors", 0), save_backbone("wrong.safetensors", 1)
     weights = replace(
@@ -276,6 +280,7 @@ def test_a_loaded_model_does_not_depend_on_its_file(tiny, precision):
     np.testing.assert_array_equal(detector.detect(picture(), BOXES).regions.logits, before)
 
 
+@pytest.mark.slow
 @needs_int8
 @pytest.mark.parametrize("kind", ["text", "lines", "one word"])
 def test_int8_features_of_print_agree_with_fp32s_as_a_photos_do(kind):

@@ -68,6 +68,7 @@ def test_lines_on_stdin(detect):
     assert ran.code == 1 and "stdin line 4" in ran.err
 
 
+@pytest.mark.slow
 def test_a_program_can_converse_and_hang_up(tiny, photos):
     with start(tiny, "-", bufsize=0) as process:
         for name in photos[:2]:
@@ -78,6 +79,7 @@ def test_a_program_can_converse_and_hang_up(tiny, photos):
         assert (process.wait(60), process.stderr.read()) == (0, b"")
 
 
+@pytest.mark.slow
 def test_ctrl_c_is_quiet_and_can_be_resumed(detect, tiny, photos):
     with start(
         tiny,
@@ -123,6 +125,7 @@ def disk_fills_up(monkeypatch):
     return arm
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["jsonl", "json", "csv", "coco", "table", "voc", "yolo"])
 @pytest.mark.parametrize("has_earlier_output", [False, True])
 def test_a_failed_run_keeps_what_was_there_and_resumes(

@@ -137,6 +137,7 @@ def test_bad_rois_never_reach_a_kernel(roi, message):
         roicli.pool(torch.ones(1, 1, 4, 4), torch.tensor([[0, 0, 0, 5, 5], roi]))
 
 
+@pytest.mark.slow
 def test_kernels_load_without_torchvision_and_it_can_still_be_imported():
     script = """
 import sys, torch, roicli

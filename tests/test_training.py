@@ -52,6 +52,7 @@ def values(path):
     return digest(*load_weights(Path(path)).layers.values())
 
 
+@pytest.mark.slow
 def test_training_learns_to_find_shapes(cli, train, device):
     """The backbone only passes colours on, so all that is found has been learnt."""
     passing = {
@@ -83,6 +84,7 @@ def test_training_learns_to_find_shapes(cli, train, device):
     assert cli("eval", "data", "--weights", "w", "--format", "json").record["map50"] > 0.7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["--tune-from none", "--tune-from conv4_1 --hard-examples"])
 def test_a_killed_run_ends_where_the_unbroken_one_does(train, monkeypatch, recipe):
     options = ("--epochs", 3, *recipe.split(), "--pool", "all", "--val-split", "val")
@@ -107,6 +109,7 @@ def test_a_killed_run_ends_where_the_unbroken_one_does(train, monkeypatch, recip
     assert values("other") != values("whole")
 
 
+@pytest.mark.slow
 def test_an_edited_image_never_meets_a_stale_map(cli, train):
     train("-o", "first")
     Image.open("data/JPEGImages/000.png").rotate(180).save("data/JPEGImages/000.png")
@@ -117,6 +120,7 @@ def test_an_edited_image_never_meets_a_stale_map(cli, train):
     assert " 0 feature maps" in cli("cache", "--clear").out and Path(".maps/mine.map").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pool", POOL_MODES)
 def test_every_mode_trains_the_backbone_on_awkward_labels(train, tiny, pool, device):
     write("data/Annotations/000.xml", voc_xml([], 128, 96))
@@ -199,6 +203,7 @@ def test_known_classes_and_new_anchors_start_from_the_old_ones():
     assert distances.shape == (15, 3) and distances.min(1).max() < 1e-3
 
 
+@pytest.mark.slow
 def test_two_stages_of_training_are_averaged_and_strangers_are_not(cli, train):
     train("-o", "first")
     train("-o", "second", "--weights", "first", "--rate", 20)
@@ -414,6 +419,7 @@ def torchrun(*arguments):
     return ran
 
 
+@pytest.mark.slow
 def test_two_processes_give_one_processs_gradients(train, tiny, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["", str(tiny)])
     exec(GRADIENTS, {})
@@ -423,6 +429,7 @@ def test_two_processes_give_one_processs_gradients(train, tiny, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_torchrun_trains_and_only_the_first_process_writes(train, tiny):
     arguments = (
         "train",
