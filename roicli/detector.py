@@ -8,15 +8,18 @@ from typing import Any, TypeVar
 
 import torch
 
+from roicli.choices import DINOV2
 from roicli.errors import InputError, UsageError, check_range
 from roicli.inference.encoded import EncodedImage, backbone_maps
 from roicli.inference.selection import Selection
 from roicli.inference.tiles import TiledImage
 from roicli.model.backbones import backbone_of
 from roicli.model.resizing import at_size, scale_photo
-from roicli.model.spec import Spec
 from roicli.model.storage import load_weights
 from roicli.model.weights import Weights
+from roicli.prompting.named import NamedImage, Namer
+from roicli.prompting.names import Names
+from roicli.prompting.prompt import Prompt, as_prompt
 from roicli.reading.images import ImageSource, Photo, read_image, snapshot
 from roicli.reading.sources import images_under
 from roicli.results.scored import Scored
@@ -28,6 +31,7 @@ from roicli.speed.hardware import choose_device, choose_precision
 from roicli.speed.lanes import map_in_lanes
 from roicli.speed.memory import make_room_for
 from roicli.speed.threads import within_allowed_cores
+from roicli.text import some
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
@@ -44,6 +48,8 @@ class Detector:
         self,
         weights: str | os.PathLike[str] | Weights | None = None,
         *,
+        prompt: Names | Prompt | None = None,
+        siglip: str | os.PathLike[str] | None = None,
         backbone: str | os.PathLike[str] | None = None,
         device: str | torch.device = "auto",
         precision: str = "auto",
@@ -62,18 +68,19 @@ class Detector:
         check_range("size", size, 32, 3000)
         check_range("max_detections", max_detections, 1, 10**9)
         check_range("max_proposals", max_proposals, 1, 20_000)
+        self.device = choose_device(str(device))
+        self.prompt = prompt = as_prompt(prompt, siglip, self.device)
         if not isinstance(weights, Weights):
-            weights = load_weights(weights, backbone)
+            weights = load_weights(DINOV2 if prompt and weights is None else weights, backbone)
         # A copy is built anew, because int8 kernels belong to one process and one processor.
         self._build_again: Callable[[], Detector] = partial(
             Detector, weights, device=str(device), precision=precision, pool=pool, size=size,
             threshold=threshold, nms=nms, max_detections=max_detections,
-            max_proposals=max_proposals, classes=classes, refine=refine, tile=tile,
+            max_proposals=max_proposals, classes=classes, refine=refine, tile=tile, prompt=prompt,
         )  # fmt: skip
         spec = self.spec = weights.spec
         spec.require_trained()
-        self.classes, self.stride = spec.classes, backbone_of(spec).stride
-        self.device = choose_device(str(device))
+        self.classes, self.stride = (prompt or spec).classes, backbone_of(spec).stride
         self.precision = choose_precision(precision, self.device, weights)
         self.pool = pool or spec.pooling.mode
         self.preprocessing = at_size(spec.preprocessing, size)
@@ -82,7 +89,7 @@ class Detector:
             threshold,
             spec.nms if nms is None else nms,
             max_detections,
-            _class_ids(classes, spec),
+            _class_ids(classes, self.classes),
             spec.refine if refine is None else refine,
         )
         self.max_proposals = max_proposals or (spec.rpn.after_nms if spec.rpn else 0)
@@ -90,6 +97,10 @@ class Detector:
         self._backbone = BatchingBackbone(
             partial(backbone_maps, normalise=self.normalise, model=self.model, device=self.device),
             self.device,
+        )
+        zoom = self.preprocessing.short_side / spec.preprocessing.short_side
+        self.namer = prompt and Namer(
+            prompt, spec.classes, self.precision, self.device, zoom, crops=bool(refine)
         )
 
     def __reduce__(self) -> tuple[Callable[[], "Detector"], tuple[()]]:
@@ -148,7 +159,8 @@ class Detector:
         """Decodes no more finely than the network needs."""
         if isinstance(image, Photo):
             return image
-        reducible = self.preprocessing.resize == "antialiased" and not self.tile
+        needs_detail = self.tile or (self.namer and self.namer.crops)
+        reducible = self.preprocessing.resize == "antialiased" and not needs_detail
         return read_image(image, self.preprocessing.short_side if reducible else None)
 
     @within_allowed_cores()
@@ -169,6 +181,8 @@ class Detector:
         scaled = scale_photo(photo, self.preprocessing, self.stride, zoom)
         if self.device.type == "cpu":
             make_room_for(scaled.input_hw)
+        if self.namer:
+            return NamedImage(self.model, scaled, self._backbone, self.namer, photo)
         return EncodedImage(self.model, scaled, self._backbone(scaled.pixels), self.device)
 
 
@@ -181,15 +195,15 @@ def _for_plotting(image: ImageSource | Photo, photo: Photo) -> ImageSource | Non
     return photo.pixels if photo.pixels.size == (photo.width, photo.height) else None
 
 
-def _class_ids(wanted: Sequence[str] | None, spec: Spec) -> tuple[int, ...]:
-    ids = {name: index for index, name in enumerate(spec.classes) if index}
+def _class_ids(wanted: Sequence[str] | None, classes: Sequence[str]) -> tuple[int, ...]:
+    ids = {name: index for index, name in enumerate(classes) if index}
     if wanted is None:
         return tuple(ids.values())
     folded = {name.casefold(): index for name, index in ids.items()}
     chosen = set()
     for name in [wanted] if isinstance(wanted, str) else wanted:
         if not (index := ids.get(name) or folded.get(str(name).strip().casefold())):
-            raise UsageError(f"`classes=`: these weights know no {name!r}, only {', '.join(ids)}")
+            raise UsageError(f"`classes=`: these weights know no {name!r}, only {some(list(ids))}")
         chosen.add(index)
     if not chosen:
         raise UsageError("`classes=` names no class")

@@ -88,7 +88,7 @@ class Scene:
         if boxes is None:
             raise InputError("there are no boxes to score; give them as `proposals=`")
         given = self.propose(boxes, box_format)
-        scores = self.encoded.score(self._on_device(given))
+        scores = self.encoded.classify(self._on_device(given))
         regions = self._regions(given, Scores(*to_host(*scores.columns())))
         return Scored.of(self.encoded.photo_hw, self._classes, given, regions, self._image)
 

@@ -17,6 +17,7 @@ def detect(
     source: o.Sources,
     proposals: o.Proposals = None,
     box_format: o.BoxFormatOption = None,
+    prompt: o.PromptOption = None,
     raw: Annotated[
         bool, o.option("--raw", help="Add every proposal's scores, deltas and boxes.")
     ] = False,
@@ -52,6 +53,7 @@ def detect(
     every: o.Every = 1,
     weights: o.WeightsFile = None,
     backbone: o.Backbone = None,
+    siglip: o.Siglip = None,
     device: o.Device = "auto",
     precision: o.PrecisionOption = "auto",
     resume: o.Resume = False,
@@ -88,11 +90,12 @@ def detect(
         weights, backbone, ray, device=device, precision=precision, pool=pool, size=size, tile=tile,
         threshold=threshold, nms=nms, max_detections=max_detections, refine=refine,
         max_proposals=max_proposals, classes=o.split_names(classes),
+        prompt=o.joined_prompt(prompt), siglip=siglip,
     )  # fmt: skip
     task = DetectTask(chosen, raw, bool(draw), bool(crops))
     tally = run_job(task, sources, model, outputs, jobs, print_results)
     on_a_terminal = sys.stdout.isatty() or sys.stderr.isatty()
-    exit_with_summary(tally, task.noun, model.limits() if on_a_terminal else None)
+    exit_with_summary(tally, task.noun, model.limits() if on_a_terminal and not prompt else None)
 
 
 def propose(

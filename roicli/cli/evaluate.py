@@ -13,6 +13,7 @@ def evaluate(
     data: o.Data,
     split: o.Split = None,
     weights: o.WeightsFile = None,
+    prompt: o.PromptOption = None,
     detections: Annotated[
         Path | None, o.option(help="Score this file or directory of detections, and run no model.")
     ] = None,
@@ -34,6 +35,7 @@ def evaluate(
     size: o.Size = None,
     tile: o.Tile = False,
     backbone: o.Backbone = None,
+    siglip: o.Siglip = None,
     device: o.Device = "auto",
     precision: o.PrecisionOption = "auto",
     jobs: o.Jobs = None,
@@ -50,5 +52,6 @@ def evaluate(
         class_map=o.parse_class_map(class_map), box_format=box_format, threshold=threshold, nms=nms,
         max_detections=max_detections, max_proposals=max_proposals, refine=refine, pool=pool,
         size=size, tile=tile, backbone=backbone, device=device, precision=precision, jobs=jobs,
+        prompt=o.joined_prompt(prompt), siglip=siglip,
     )  # fmt: skip
     sys.stdout.write(json.dumps(report) + "\n" if output_format == "json" else as_table(report))

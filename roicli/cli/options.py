@@ -49,6 +49,16 @@ WeightsFile = Annotated[
 Backbone = Annotated[
     Path | None, option(help="A local copy of the pretrained backbone that the weights build on.")
 ]
+PromptOption = Annotated[
+    list[str] | None,
+    option(
+        help='Your own classes, as in "zebra,fire hydrant", or a file with one on each line.',
+        metavar="NAMES",
+    ),
+]
+Siglip = Annotated[
+    Path | None, option(help="A local copy of the SigLIP that --prompt uses.", metavar="DIR")
+]
 Device = Annotated[str, option(help="auto, cpu, cuda or cuda:N.")]
 PrecisionOption = Annotated[
     Precision, option(help="auto is the fastest accurate one; fp32 the reference.")
@@ -100,6 +110,10 @@ def split_names(values: list[str] | None) -> list[str] | None:
         if values
         else None
     )
+
+
+def joined_prompt(values: list[str] | None) -> str | None:
+    return ",".join(values) if values else None
 
 
 def parse_class_map(values: list[str] | None) -> dict[str, str]:

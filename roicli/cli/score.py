@@ -16,6 +16,7 @@ def score(
     source: o.Sources,
     proposals: o.Proposals = None,
     box_format: o.BoxFormatOption = None,
+    prompt: o.PromptOption = None,
     output: Output = None,
     output_format: Annotated[
         Literal["jsonl", "json", "table", "csv"] | None,
@@ -27,12 +28,19 @@ def score(
     draw: Annotated[
         Path | None, o.option(help="Write images with both labels here.", metavar="DIR")
     ] = None,
+    refine: Annotated[
+        bool,
+        o.option(
+            "--refine/--no-refine", help="With --prompt, look again at doubtful boxes' crops."
+        ),
+    ] = False,
     pool: o.Pool = None,
     size: o.Size = None,
     tile: o.Tile = False,
     every: o.Every = 1,
     weights: o.WeightsFile = None,
     backbone: o.Backbone = None,
+    siglip: o.Siglip = None,
     device: o.Device = "auto",
     precision: o.PrecisionOption = "auto",
     resume: o.Resume = False,
@@ -63,6 +71,7 @@ def score(
 
     model = LoadedModel(
         weights, backbone, ray, device=device, precision=precision, pool=pool, size=size, tile=tile,
+        refine=refine, prompt=o.joined_prompt(prompt), siglip=siglip,
     )  # fmt: skip
     task = ScoreTask(top, bool(draw))
     tally = run_job(task, sources, model, outputs, jobs, print_results)
@@ -75,5 +84,5 @@ def _unknown(labels: Counter[str]) -> str | None:
     names = some([name for name, _ in labels.most_common()], 5)
     return (
         f"warning: the model does not know the labels of {counted(labels.total(), 'box')} "
-        f"({names}); to have them judged, list your classes in --prompt"
+        f"({names}); to have them judged, list all your classes in --prompt"
     )

@@ -87,11 +87,11 @@ def train(
 def cache(
     clear: Annotated[bool, o.option("--clear", help="Delete the cached maps.")] = False,
 ) -> None:
-    """Show or clear the feature maps that training keeps.
+    """Show or clear training's feature maps and the vectors of --prompt's names.
 
     Example: roicli cache --clear
     """
-    from roicli.training.cache import clear_cache, describe_cache
+    from roicli.cache import clear_cache, describe_cache
 
     if clear:
         clear_cache()

@@ -31,6 +31,7 @@ def evaluate(
     *,
     split: str | None = None,
     weights: File | None = None,
+    prompt: File | Sequence[str] | None = None,
     detections: File | None = None,
     class_map: Mapping[str, str] | None = None,
     plot: File | None = None,
@@ -45,6 +46,7 @@ def evaluate(
     size: int | None = None,
     tile: bool = False,
     backbone: File | None = None,
+    siglip: File | None = None,
     device: str = "auto",
     precision: str = "auto",
     jobs: int | None = None,
@@ -56,6 +58,7 @@ def evaluate(
     options: dict[str, Any] = {
         "threshold": threshold, "nms": nms, "max_detections": max_detections, "refine": refine,
         "max_proposals": max_proposals, "pool": pool, "size": size, "tile": tile,
+        "prompt": prompt, "siglip": siglip,
     }  # fmt: skip
     if detections:
         defaults = {"threshold": EVALUATION_THRESHOLD, "tile": False}

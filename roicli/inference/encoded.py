@@ -76,6 +76,10 @@ class EncodedImage:
         scores.deltas[..., 2:].clamp_(max=MAX_LOG_GROWTH)
         return scores
 
+    def classify(self, boxes: Tensor) -> Scores:
+        """As `score`, for boxes that will stay where they are."""
+        return self.score(boxes)
+
     def features(self, boxes: Tensor, layer: str) -> Tensor:
         with _exactly(self.maps, self.device):
             return self.model.features(self.maps, self.rois(boxes), layer).contiguous()

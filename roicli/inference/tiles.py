@@ -60,6 +60,9 @@ class TiledImage:
     def score(self, boxes: Tensor) -> Scores:
         return Scores(*self._by_tile(boxes, lambda tile, own: tile.score(own).columns()))
 
+    def classify(self, boxes: Tensor) -> Scores:
+        return Scores(*self._by_tile(boxes, lambda tile, own: tile.classify(own).columns()))
+
     def features(self, boxes: Tensor, layer: str) -> Tensor:
         return self._by_tile(boxes, lambda tile, own: (tile.features(own, layer),))[0]
 

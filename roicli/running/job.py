@@ -56,7 +56,10 @@ def _render(sources: Sources, model: LoadedModel, outputs: Outputs) -> Render | 
     if outputs.format.document is None:
         return None
     detector = model.detector
-    classes, ids = detector.classes[1:], tuple(detector.spec.category_ids or ())
+    classes, ids = (
+        detector.classes[1:],
+        () if detector.prompt else tuple(detector.spec.category_ids),
+    )
     facts = RunFacts(classes, ids, sources, outputs.coco_ids, outputs.class_map, outputs.file)
     return outputs.format.document(facts)
 

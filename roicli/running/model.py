@@ -4,10 +4,14 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
+from roicli.choices import DINOV2
 from roicli.detector import Detector
 from roicli.model.spec import Spec
 from roicli.model.storage import Place, load_weights, weights_file
+from roicli.prompting.names import names_file
+from roicli.prompting.prompt import as_prompt
 from roicli.reporting import warn
+from roicli.speed.hardware import choose_device
 from roicli.text import counted
 
 
@@ -17,11 +21,20 @@ class LoadedModel:
     def __init__(
         self, weights: Place | None, backbone: Place | None, ray: str | None = None, **options: Any
     ) -> None:
+        names, siglip = options.pop("prompt", None), options.pop("siglip", None)
+        # Read here, so that a cluster's workers are sent the names' vectors.
+        device = choose_device("cpu" if ray else options.get("device", "auto"))
+        prompt = options["prompt"] = as_prompt(names, siglip, device)
+        weights = DINOV2 if prompt and weights is None else weights
         self.options, self.ray = options, ray
         self.weights = load_weights(weights, backbone)
         self._weights_file = weights_file(weights)
         self._name = f"the model {weights}" if weights else "the default model (VGG16)"
-        self.files = [self._weights_file, backbone]  # which no output may replace
+        self.files = [
+            self._weights_file,
+            backbone,
+            names_file(names),
+        ]  # which no output may replace
         # With Ray, this one only checks the options: the workers choose their own devices.
         own: dict[str, Any] = {"device": "cpu", "precision": "auto"} if ray else {}
         self.detector = Detector(self.weights, **options | own)
@@ -45,6 +58,7 @@ class LoadedModel:
             "size": detector.preprocessing.short_side,
             "tile": detector.tile,
             "max proposals": detector.max_proposals,
+            "prompt": detector.prompt and detector.prompt.digest,
             **vars(detector.selection),
         }
 

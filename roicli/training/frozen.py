@@ -9,13 +9,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
+from roicli.cache import MAP_SUFFIX
 from roicli.files import replacing
 from roicli.model.backbones import backbone_of
 from roicli.model.weights import Weights, digest
 from roicli.speed.accelerate import accelerate_backbone
 from roicli.speed.hardware import int8_weight_limit
 from roicli.speed.int8 import Quantised
-from roicli.training.cache import MAP_SUFFIX
 
 
 class FrozenLayers:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from roicli.cache import cache_directory, describe_cache
 from roicli.choices import POOL_MODES
 from roicli.environment import import_without_trace
 from roicli.errors import UsageError, check_choice, check_range
@@ -28,7 +29,6 @@ from roicli.reporting import note, warn
 from roicli.speed.hardware import choose_device
 from roicli.speed.threads import within_allowed_cores
 from roicli.training import plan
-from roicli.training.cache import cache_directory, describe_cache
 from roicli.training.checkpoint import Checkpoint
 from roicli.training.fit import best_path, checkpoint_path, fit
 from roicli.training.other_objects import with_other_objects

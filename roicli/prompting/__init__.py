@@ -1,0 +1,1 @@
+"""Any name as a class: the second stage again, on SigLIP (docs/names.md)."""
