@@ -110,4 +110,4 @@ def test_freed_memory_is_handed_back_as_new_sizes_come_and_only_then(tiny, monke
     for _ in range(2):
         for width in range(33, 49):
             detector.encode(picture(width, 32))
-        assert len(trims) == 2
+        assert len(trims) == 8

@@ -12,7 +12,7 @@ import platform
 from typing import Any
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
-_NEW_SIZES_PER_TRIM = 8
+_NEW_SIZES_PER_TRIM = 2  # 200 sizes then peak at 1.1 GB, and with 8 at 1.4 GB
 _new_sizes = itertools.count(1)
 _is_tuned = False
 
@@ -33,7 +33,7 @@ def tune_process_memory() -> None:
 
 @functools.lru_cache(32)  # about as many sizes as oneDNN has the kernels of
 def make_room_for(input_hw: tuple[int, int]) -> None:
-    """In someone else's process, hands freed memory back after every few new sizes."""
+    """In someone else's process, hands freed memory back as new sizes come."""
     is_due = next(_new_sizes) % _NEW_SIZES_PER_TRIM == 0
     if is_due and not _is_tuned and (malloc_trim := _from_glibc("malloc_trim")):
         malloc_trim(0)
