@@ -3,9 +3,11 @@
 import threading
 from dataclasses import replace
 from datetime import timedelta
+from pathlib import Path
 
 import numpy as np
 import pytest
+import tiny_siglip
 import torch
 import torchvision
 from pretend import DEVICE, PretendGpu
@@ -138,6 +140,17 @@ def test_dinov2_gives_the_cpus_answer_in_batches_and_three_waits(gpu, patient, d
         assert_same(result, on_cpu.detect(image))
     half, exact = (each.features(picture(), BOXES) for each in (Detector(**dinov2), on_cpu))
     assert np.linalg.norm(half.features - exact.features) < 0.05 * np.linalg.norm(exact.features)
+
+
+@pytest.mark.slow
+def test_a_prompt_gives_the_cpus_answer_with_no_more_waits(gpu, dinov2):
+    siglip = tiny_siglip.save_siglip(Path("siglip"))
+    on_cpu, on_gpu = on_both(prompt=["okapi", "cat"], siglip=siglip, threshold=0, **dinov2)
+    for ask, waits in ((Detector.detect, 2), (Detector.score, 1)):
+        gpu.waits.clear()
+        result = ask(on_gpu, picture(), BOXES)
+        assert len(gpu.waits) == waits, gpu.waits
+        assert_same(result, ask(on_cpu, picture(), BOXES))
 
 
 @pytest.mark.slow
