@@ -36,7 +36,7 @@ class LoadedModel:
             names_file(names),
         ]  # which no output may replace
         # With Ray, this one only checks the options: the workers choose their own devices.
-        own: dict[str, Any] = {"device": "cpu", "precision": "auto"} if ray else {}
+        own: dict[str, Any] = {"device": device} | ({"precision": "auto"} if ray else {})
         self.detector = Detector(self.weights, **options | own)
         warn_if_untrained_mode(self.detector.spec, self.detector.pool)
 
