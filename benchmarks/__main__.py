@@ -57,6 +57,7 @@ class Benchmark:
             "roicli detect": default.ms_per_image,
             "roicli detect, 2000 boxes": many.ms_per_image,
         }
+        figures["roicli detect --weights dinov2"] = self.detect("--weights", "dinov2").ms_per_image
         figures["roicli features"] = self._features()
         api = subprocess.check_output(
             [sys.executable, "-c", PYTHON_API, self.boxes, self.device, self.folder / "photos"]
@@ -88,6 +89,15 @@ class Benchmark:
             "roicli's peak memory, 300 and 2000 boxes",
             f"{default.peak_megabytes:.0f} MB, {many.peak_megabytes:.0f} MB",
         )
+
+    def dinov2(self) -> None:
+        """The whole detector beside its backbone alone in other runtimes, in ms an image."""
+        ours = self.detect("--weights", "dinov2")
+        for name, ms in (
+            {"roicli detect": ours.ms_per_image} | self.peer("dinov2_backbone")
+        ).items():
+            show(name, f"{ms:7.1f} ms  {ms / ours.ms_per_image:5.2f}x")
+        show("roicli's peak memory", f"{ours.peak_megabytes:.0f} MB")
 
     def _features(self) -> float:
         out = self.folder / "features"
@@ -123,14 +133,10 @@ class Benchmark:
 
     def startup(self) -> None:
         """Whole processes, as multiples of `python -c "import torch"`."""
+        detect = [*ROICLI, "detect", SAMPLES / "cat.jpg", "--device", self.device]
         commands = {
-            "roicli detect photo.jpg": [
-                *ROICLI,
-                "detect",
-                SAMPLES / "cat.jpg",
-                "--device",
-                self.device,
-            ],
+            "roicli detect photo.jpg": detect,
+            "roicli detect photo.jpg --weights dinov2": [*detect, "--weights", "dinov2"],
             "roicli --help": [*ROICLI, "--help"],
             "a usage error": [*ROICLI, "detect", "x.jpg", "--pool", "none"],
         }
@@ -203,7 +209,7 @@ def _memory(run: Watched, *counts: int) -> str:
 
 
 def main() -> None:
-    sections = ("peers", "stages", "startup", "scale", "ray")
+    sections = ("peers", "dinov2", "stages", "startup", "scale", "ray")
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")

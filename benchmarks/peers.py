@@ -147,13 +147,24 @@ def _onnx_file(folder: Path) -> str:
     return str(folder / "classic.onnx")
 
 
-def _best_of_both(start: Callable[[bool], Callable[[], object]]) -> float:
+def best_of_both(start: Callable[[bool], Callable[[], object]]) -> float:
     """All cores on one image, or one image on each core: whichever is quicker."""
     return min(ms_per_call(start(False), 4), ms_per_call(start(True), 3, CORES))
 
 
-def onnx_runtime(folder: Path) -> Figures:
+def in_onnx_runtime(path: str, feed: dict[str, np.ndarray]) -> float:
     import onnxruntime
+
+    def start(per_core: bool) -> Callable[[], object]:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1 if per_core else CORES
+        session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        return lambda: session.run(None, feed)
+
+    return best_of_both(start)
+
+
+def onnx_runtime(folder: Path) -> Figures:
     from onnxruntime import quantization
 
     feed, exact = _inputs(folder), _onnx_file(folder)
@@ -173,27 +184,20 @@ def onnx_runtime(folder: Path) -> Figures:
         per_channel=True,
         activation_type=quantization.QuantType.QUInt8,
     )
-
-    def timed(path: str) -> float:
-        def start(per_core: bool) -> Callable[[], object]:
-            options = onnxruntime.SessionOptions()
-            options.intra_op_num_threads = 1 if per_core else CORES
-            session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-            return lambda: session.run(None, feed)
-
-        return _best_of_both(start)
-
-    return {"ONNX Runtime fp32": timed(exact), "ONNX Runtime int8": timed(quantised)}
+    return {
+        "ONNX Runtime fp32": in_onnx_runtime(exact, feed),
+        "ONNX Runtime int8": in_onnx_runtime(quantised, feed),
+    }
 
 
-def open_vino(folder: Path) -> Figures:
+def in_open_vino(path: str, feed: dict[str, np.ndarray], transformer: bool = False) -> Figures:
     import nncf
     import openvino
 
-    core, feed = openvino.Core(), _inputs(folder)
+    core = openvino.Core()
     if os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2":  # it would still choose bf16, and fail
         core.set_property("CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    exact = core.read_model(_onnx_file(folder))
+    exact, kind = core.read_model(path), nncf.ModelType.TRANSFORMER if transformer else None
 
     def timed(model: Any) -> float:
         def start(per_core: bool) -> Callable[[], object]:
@@ -211,11 +215,50 @@ def open_vino(folder: Path) -> Figures:
 
             return infer
 
-        return _best_of_both(start)
+        return best_of_both(start)
 
     return {
         "OpenVINO float (bf16 where native)": timed(exact),
-        "OpenVINO int8": timed(nncf.quantize(exact, nncf.Dataset([feed]), subset_size=1)),
+        "OpenVINO int8": timed(
+            nncf.quantize(exact, nncf.Dataset([feed]), subset_size=1, model_type=kind)
+        ),
+    }
+
+
+def open_vino(folder: Path) -> Figures:
+    return in_open_vino(_onnx_file(folder), _inputs(folder))
+
+
+def dinov2_backbone(folder: Path) -> Figures:
+    """DINOv2 small alone, at the size at which roicli runs it, with no RPN and no head."""
+    import onnx
+    import timm
+    from onnxruntime import quantization
+
+    name, image = "vit_small_patch14_reg4_dinov2.lvd142m", torch.randn(1, 3, 448, 602)
+    model = timm.create_model(name, pretrained=True, img_size=image.shape[2:])
+    model.eval().requires_grad_(False)
+    exact, quantised = str(folder / "dinov2.onnx"), str(folder / "dinov2-int8.onnx")
+    torch.onnx.export(model, (image,), exact, input_names=["image"], external_data=False)
+    graph = onnx.load(exact)
+    del graph.graph.value_info[:]  # the quantiser infers shapes again, and stops at the old ones
+    quantization.quantize_dynamic(graph, quantised, op_types_to_quantize=["MatMul"])
+
+    def in_timm(dtype: torch.dtype) -> float:
+        def start(per_core: bool) -> Callable[[], object]:
+            torch.set_num_threads(1 if per_core else CORES)
+            return lambda: model(image.to(dtype))
+
+        model.to(dtype)
+        return best_of_both(start)
+
+    feed = {"image": image.numpy()}
+    return {
+        "timm fp32": in_timm(torch.float32),
+        "timm bf16": in_timm(torch.bfloat16),
+        "ONNX Runtime fp32": in_onnx_runtime(exact, feed),
+        "ONNX Runtime int8": in_onnx_runtime(quantised, feed),
+        **in_open_vino(exact, feed, transformer=True),
     }
 
 

@@ -1,4 +1,4 @@
-"""python -m benchmarks.tightening DATA SPLIT: does re-scoring tighten loosened true boxes?"""
+"""python -m benchmarks.tightening DATA SPLIT [WEIGHTS]: one pass on loose and exact boxes."""
 
 import sys
 from pathlib import Path
@@ -21,19 +21,23 @@ def loosened(truth: np.ndarray, example: Example, rng: np.random.Generator) -> n
 
 
 def main() -> None:
-    dataset, detector = load_dataset(Path(sys.argv[1]), sys.argv[2], ()), Detector()
+    dataset, detector = load_dataset(Path(sys.argv[1]), sys.argv[2], ()), Detector(*sys.argv[3:])
 
     def before_and_after(numbered: tuple[int, Example]) -> np.ndarray:
         rng, example = np.random.default_rng(numbered[0]), numbered[1]
         truths = example.boxes[~example.difficult]
         given = np.array([loosened(truth, example, rng) for truth in truths]).reshape(-1, 4)
-        regions = detector.detect(example.path, given, "xyxy").regions
-        moved = regions.boxes[np.arange(len(given)), regions.scores[:, 1:].argmax(1) + 1]
-        return np.array([overlaps(boxes, truths).diagonal() for boxes in (given, moved)])
+        regions = detector.detect(example.path, np.vstack([given, truths]), "xyxy").regions
+        moved = regions.boxes[np.arange(2 * len(given)), regions.scores[:, 1:].argmax(1) + 1]
+        kinds = (given, *np.split(moved, 2))
+        return np.array([overlaps(boxes, truths).diagonal() for boxes in kinds])
 
-    before, after = np.hstack(list(detector.map(before_and_after, enumerate(dataset.examples))))
-    print(f"{len(before)} boxes: mean IoU {before.mean():.2f} before and {after.mean():.2f} after")
-    print(f"{(after > before).mean():.0%} became tighter")
+    parts = detector.map(before_and_after, enumerate(dataset.examples))
+    before, after, exact = np.hstack(list(parts))
+    print(f"{len(before)} boxes: mean IoU {before.mean():.3f} before and {after.mean():.3f} after")
+    print(
+        f"{(after > before).mean():.0%} became tighter; exact ones come back at {exact.mean():.3f}"
+    )
 
 
 main()

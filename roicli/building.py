@@ -15,6 +15,7 @@ from roicli.model.head import Head
 from roicli.model.layers import as_module, unfreeze
 from roicli.model.pooling import RoIPooling
 from roicli.model.rpn import RegionProposalNetwork
+from roicli.model.spec import BACKGROUND_LAYER
 from roicli.model.storage import load_weights
 from roicli.model.weights import Weights
 
@@ -61,7 +62,9 @@ def build_model(
 
 
 def float_layers(weights: Weights) -> dict[str, nn.Module]:
-    return {name: as_module(layer) for name, layer in weights.layers.items()}
+    return {
+        name: as_module(layer) for name, layer in weights.layers.items() if name != BACKGROUND_LAYER
+    }
 
 
 def _rois_by_own_rules(

@@ -36,6 +36,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "eval": evaluate.evaluate,
     "compress": convert.compress,
     "average": convert.average,
+    "background": train.background,
     "convert": convert.convert,
     "export": convert.export,
     "info": inspect.info,

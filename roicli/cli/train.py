@@ -1,4 +1,4 @@
-"""`roicli train` and `roicli cache`."""
+"""`roicli train`, `background` and `roicli cache`."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -15,7 +15,8 @@ def train(
         str | None, o.option(help="Score this split each epoch and keep the best weights.")
     ] = None,
     epochs: Annotated[
-        int | None, o.option(help="Default: 3 to 40, by the dataset's size.", min=1)
+        int | None,
+        o.option(help="Default: by the dataset's size. 0 fits only dinov2's classifier.", min=0),
     ] = None,
     seed: Annotated[
         int, o.option(help="On a CPU, the same seed gives the same weights.", min=0, max=2**32)
@@ -82,6 +83,25 @@ def train(
         hard_examples=hard_examples, other_objects=other_objects, cache=use_cache, device=device,
         precision=precision,
     )  # fmt: skip
+
+
+def background(
+    photos: Annotated[
+        Path, o.argument("PHOTOS", help="A directory of photos, or with --split a dataset.")
+    ],
+    output: o.WeightsOutput,
+    weights: o.WeightsFile = None,
+    split: o.Split = None,
+    backbone: o.Backbone = None,
+    device: o.Device = "auto",
+) -> None:
+    """Store ordinary regions in weights, against false alarms.
+
+    Example: roicli background empty-shelves/ --weights dinov2 -o start.safetensors
+    """
+    from roicli.tools.background import background
+
+    background(photos, output, weights=weights, split=split, backbone=backbone, device=device)
 
 
 def cache(

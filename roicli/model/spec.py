@@ -7,6 +7,7 @@ from roicli.choices import POOL_MODES
 from roicli.errors import UsageError, check_choice
 
 POOLED_SIZE = 7
+BACKGROUND_LAYER = "background"  # no part of the model: see training/background.py
 FCS = ("fc6", "fc7")
 RPN_LAYERS = ("rpn_conv", "rpn_score", "rpn_delta")
 CLASS_LAYERS = ("cls_score", "cls_mean")  # the second only in a `FitHead`

@@ -21,7 +21,7 @@ from roicli.model.backbones import BACKBONES, backbone_of
 from roicli.model.fit_head import FitHead
 from roicli.model.head import Head
 from roicli.model.shapes import ShapeCheck
-from roicli.model.spec import Spec
+from roicli.model.spec import BACKGROUND_LAYER, Spec
 from roicli.model.weights import Factor, Layer, Weights, digest, raw_bytes
 
 FORMAT_VERSION = 2
@@ -185,7 +185,8 @@ def _layer(tensors: dict[str, Tensor], name: str, factor_count: int) -> Layer:
     for index in range(factor_count):
         key = f"{name}.{index}"
         weight = tensors[f"{key}.weight"]
-        bias = tensors[f"{key}.bias"] if index == factor_count - 1 else tensors.get(f"{key}.bias")
+        has_bias = index == factor_count - 1 and name != BACKGROUND_LAYER
+        bias = tensors[f"{key}.bias"] if has_bias else tensors.get(f"{key}.bias")
         scale = None if weight.is_floating_point() else tensors[f"{key}.scale"]
         factors.append(Factor(weight, bias, scale))
     return tuple(factors)

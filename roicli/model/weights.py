@@ -1,13 +1,14 @@
 """A model in memory: its spec, and each layer as one linear map or a chain of them."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from roicli.model.spec import OUTPUT_LAYERS, Spec
+from roicli.model.spec import BACKGROUND_LAYER, OUTPUT_LAYERS, Spec
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,14 @@ class Weights:
     ranges: dict[str, list[float]] = field(default_factory=dict)
     borrowed: frozenset[str] = frozenset()
 
-    def with_layers(self, changed: dict[str, Layer]) -> Self:
-        return replace(self, layers=self.layers | changed, borrowed=self.borrowed - set(changed))
+    def with_layers(self, changed: Mapping[str, Layer]) -> Self:
+        layers = self.layers | dict(changed)
+        return replace(self, layers=layers, borrowed=self.borrowed - set(changed))
+
+    def without_background(self) -> Self:
+        """For a classic head whose backbone or fc6 has changed, which the stored rows came from."""
+        layers = {name: layer for name, layer in self.layers.items() if name != BACKGROUND_LAYER}
+        return self if self.spec.head == "fit" else replace(self, layers=layers)
 
     def quantised(self) -> Self:
         """A quarter of the size. The small output layers and the borrowed ones stay as they are."""

@@ -14,7 +14,7 @@ from roicli.model.fit_head import FitPooling
 from roicli.model.layers import as_module
 from roicli.model.normalise import Normalise
 from roicli.model.pooling import RoIPooling
-from roicli.model.spec import OUTPUT_LAYERS
+from roicli.model.spec import BACKGROUND_LAYER, OUTPUT_LAYERS
 from roicli.model.weights import Weights
 from roicli.ops.pooling import TORCHVISION_RULES
 from roicli.speed import dinov2
@@ -96,7 +96,7 @@ def _quick_layers(weights: Weights, names: Iterable[str], precision: str) -> dic
             float_output=name in _BEFORE_OUTPUT_LAYERS,
         )
 
-    return {name: quick(name) for name in names}
+    return {name: quick(name) for name in names if name != BACKGROUND_LAYER}
 
 
 def _backbone(weights: Weights, precision: str, before: str | None) -> nn.Module:

@@ -35,6 +35,7 @@ def average(
 def averaged(one: Weights, other: Weights) -> Weights:
     """Raises ValueError for two models whose values do not correspond."""
     earlier, later = sorted((one, other), key=lambda weights: len(weights.spec.history))
+    earlier, later = earlier.without_background(), later.without_background()
     history = earlier.spec.history
     if (
         not history

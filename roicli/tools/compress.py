@@ -29,7 +29,7 @@ def compress(
 ) -> None:
     ranks, paths = shrinking.head_ranks(rank), shrinking.photos_of(photos, split)
     with weights_output(output, Protected([weights_file(weights), backbone, photos, *paths])):
-        before = after = source_weights(weights, backbone)
+        before = after = source_weights(weights, backbone).without_background()
         if not (kind := backbone_of(before.spec)).factorisable:
             raise UsageError(f"{weights}: {kind.title} cannot be compressed")
         chosen, notes = choose_device(device), {}

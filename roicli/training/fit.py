@@ -93,7 +93,8 @@ def _recorded(weights: Weights, checkpoint: Checkpoint, epoch: int) -> Weights:
     """The weights for storing."""
     scores = {} if checkpoint.best_map is None else {"val_map50": round(checkpoint.best_map, 4)}
     return (
-        weights.uncalibrated()
+        weights.without_background()
+        .uncalibrated()
         .quantised()
         .with_history(step="train", **checkpoint.settings, kept_epoch=epoch, **scores)
     )

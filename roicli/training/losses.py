@@ -19,6 +19,7 @@ MODE_SHARES = {"pool": 10, "align": 4, "crop": 3, "avg": 1, "keras-max": 1, "ker
 _TRAINING_PROPOSALS = 400
 _MINED_PROPOSALS, _MOVED_PROPOSALS = 256, 48
 _EASY_WEIGHT = 0.02
+_STORED_REGIONS = 256
 
 
 def rpn_losses(objectness: Tensor, deltas: Tensor, targets: Targets) -> Tensor:
@@ -48,7 +49,8 @@ class DetectionLoss(nn.Module):
     """Runs the model on views and compares it with their labels.
 
     A view's losses depend on it alone, so a batch can be split over processes in any way.
-    `pools` has a module for each pooling mode that the head is to learn.
+    `pools` has a module for each pooling mode that the head is to learn. `background` has
+    stored regions that are none of the classes, as fc6's first factor gave them.
     """
 
     names: tuple[str, ...] = ("rpn_score", "rpn_box", "class", "box")
@@ -59,9 +61,11 @@ class DetectionLoss(nn.Module):
         pools: Mapping[str, RoIPooling],
         mining: bool,
         generator: torch.Generator,
+        background: Tensor | None = None,
     ) -> None:
         super().__init__()
         self.model, self._pools, self._mining, self._generator = model, pools, mining, generator
+        self._background = background
 
     def forward(self, views: Sequence[View], frozen_maps: Sequence[Tensor]) -> Tensor:
         """(views, losses), from what the backbone's frozen layers gave for each view."""
@@ -88,7 +92,20 @@ class DetectionLoss(nn.Module):
         )
         scores = self._scored_in_any_mode(maps, regions[targets.rows])
         second_stage = head_losses(scores, targets.to(maps.device), model.head.delta_scales)
+        if self._background is not None:
+            second_stage = second_stage + functional.pad(
+                self._stored_loss(self._background), (0, 1)
+            )
         return torch.cat([first_stage, second_stage])
+
+    def _stored_loss(self, background: Tensor) -> Tensor:
+        """The class loss of some stored regions. They enter the head half way through fc6."""
+        head = self.model.head
+        assert isinstance(head.fc6, nn.Sequential)
+        drawn = torch.randint(len(background), (_STORED_REGIONS,), generator=self._generator)
+        fc6 = head.fc6[1:](background[drawn.to(background.device)]).relu()
+        logits = head.cls_score(head.fc7(fc6).relu()).float()
+        return -logits.log_softmax(1)[:, 0].mean()[None]
 
     def _regions(
         self, view: View, maps: Tensor, proposals: Tensor, coder: BoxCoder

@@ -7,17 +7,19 @@ from pathlib import Path
 import torch
 
 from roicli.choices import POOL_MODES
+from roicli.detector import Detector
 from roicli.errors import UsageError, check_choice
 from roicli.model.backbones import backbone_of
 from roicli.model.resizing import at_size
-from roicli.model.spec import FCS, Spec
+from roicli.model.spec import BACKGROUND_LAYER, FCS, Spec
 from roicli.model.storage import Place, load_weights
-from roicli.model.weights import Weights, multiplied_out
+from roicli.model.weights import Factor, Weights, multiplied_out
 from roicli.reading.examples import Dataset
 from roicli.speed.calibrate import with_ranges
 from roicli.speed.compress import HEAD_RANKS, compress_head
 from roicli.speed.hardware import fastest_training_float
 from roicli.training.adapt import adapt
+from roicli.training.background import background_unlike, region_rows
 from roicli.training.fresh_head import on_published_dinov2, with_standard_taps
 from roicli.training.processes import process_rank
 from roicli.training.trainer import Recipe
@@ -25,6 +27,7 @@ from roicli.training.trainer import Recipe
 IMAGENET, PUBLISHED_DINOV2 = "imagenet", "dinov2-backbone"
 _LEAST_EPOCHS, _MOST_EPOCHS = 3, 40
 _SHORT_RUN_IMAGES = 4000
+_FEW_PHOTOS = 150
 
 
 def make_recipe(
@@ -49,6 +52,8 @@ def make_recipe(
     backbone = backbone_of(source.spec)
     check_choice("tune_from", tune_from, ("none", *backbone.tunable))
     tune_from = tune_from or backbone.tuned_from.get(device.type, "none")
+    if epochs == 0 and not _has_class_free_stages(source):
+        raise UsageError("`epochs=0` fits only a classifier, which needs `weights='dinov2'`")
     if epochs is None:
         epochs = round(_images_in_minutes(device, tune_from == "none") / len(dataset.examples))
         epochs = min(max(epochs, _LEAST_EPOCHS), _MOST_EPOCHS)
@@ -90,11 +95,10 @@ def starting_weights(
     dataset: Dataset,
     seed: int,
     head: str | None,
-    pool: str | None,
-    size: int | None,
     device: torch.device,
 ) -> Weights:
     """With no `head`, a detector keeps its own and ImageNet's is made low-rank."""
+    source = _with_suitable_background(source, dataset, head, device)
     if source.spec.head == "fit":
         if not source.spec.classes:
             source = with_standard_taps(source, dataset.photos, device)
@@ -102,14 +106,49 @@ def starting_weights(
         source = source.with_layers({name: multiplied_out(source.layers[name]) for name in FCS})
     elif (head or not source.spec.classes) and len(source.layers["fc6"]) == 1:
         source, _ = compress_head(source, dataset.photos, HEAD_RANKS, device)
+    return with_ranges(adapt(source, dataset, seed), dataset.photos)
+
+
+def with_input_rules(source: Weights, pool: str | None, size: int | None) -> Weights:
     mode = source.spec.pooling.mode if pool in (None, "all") else str(pool)
     pooling = replace(
         source.spec.pooling, mode=mode, trained_modes=POOL_MODES if pool == "all" else (mode,)
     )
-    spec = replace(
-        source.spec, pooling=pooling, preprocessing=at_size(source.spec.preprocessing, size)
-    )
-    return with_ranges(adapt(replace(source, spec=spec), dataset, seed), dataset.photos)
+    rules = at_size(source.spec.preprocessing, size)
+    return replace(source, spec=replace(source.spec, pooling=pooling, preprocessing=rules))
+
+
+def _with_suitable_background(
+    source: Weights, dataset: Dataset, head: str | None, device: torch.device
+) -> Weights:
+    """A classic head keeps stored regions only for a small dataset, and only those unlike it."""
+    if source.spec.head == "fit":
+        return source
+    if BACKGROUND_LAYER not in source.layers or head == "full" or not is_small(dataset):
+        return source.without_background()
+    detector = Detector(source, device=device)
+    rows, labels = [], []
+    for example in dataset.examples:
+        if (objects := ~example.crowd).any():
+            rows.append(region_rows(source, detector.encode(example.path), example.boxes[objects]))
+            labels.append(torch.from_numpy(example.labels[objects]))
+    unlike = background_unlike(source, torch.cat(rows), torch.cat(labels))
+    if not len(unlike):
+        return source.without_background()
+    return source.with_layers({BACKGROUND_LAYER: (Factor(unlike),)})
+
+
+def few_photo_epochs(source: Weights, dataset: Dataset) -> int | None:
+    """0 where fitting only the classifier is the better recipe."""
+    return 0 if _has_class_free_stages(source) and is_small(dataset) else None
+
+
+def _has_class_free_stages(source: Weights) -> bool:
+    return source.spec.head == "fit" and bool(source.spec.history)
+
+
+def is_small(dataset: Dataset) -> bool:
+    return len(dataset.examples) <= _FEW_PHOTOS
 
 
 def dataset_digest(dataset: Dataset) -> str:

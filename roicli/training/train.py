@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from roicli.cache import cache_directory, describe_cache
-from roicli.choices import POOL_MODES
+from roicli.choices import BACKGROUND, POOL_MODES
 from roicli.environment import import_without_trace
 from roicli.errors import UsageError, check_choice, check_range
 from roicli.evaluating.evaluate import check_classes
@@ -28,8 +28,10 @@ from roicli.reading.images import check_readable
 from roicli.reporting import note, warn
 from roicli.speed.hardware import choose_device
 from roicli.speed.threads import within_allowed_cores
+from roicli.text import counted
 from roicli.training import plan
 from roicli.training.checkpoint import Checkpoint
+from roicli.training.classifier import fit_classifier
 from roicli.training.fit import best_path, checkpoint_path, fit
 from roicli.training.other_objects import with_other_objects
 from roicli.training.processes import joined, process_rank
@@ -67,7 +69,7 @@ def train(
     check_choice("head", head, ("low-rank", "full"))
     check_choice("pool", pool, (*POOL_MODES, "all"))
     check_choice("precision", precision, ("auto", "fp32", "bf16"))
-    check_range("epochs", epochs, 1, 10**6)
+    check_range("epochs", epochs, 0, 10**6)
     check_range("batch_size", batch_size, 1, 10**4)
     check_range("seed", seed, 0, 2**32)
     check_range("size", size, 32, 3000)
@@ -101,6 +103,8 @@ def train(
             _check_options_suit(source.spec, head, hard_examples, pool, other_objects)
             if other_objects:
                 dataset = with_other_objects(dataset, Path(other_objects))
+            if epochs is None and not (checkpoint or rate or batch_size or other_objects or pool):
+                epochs = plan.few_photo_epochs(source, dataset)
             recipe = plan.make_recipe(
                 source, dataset, own_device, epochs, seed, batch_size, tune_from, rate, precision,
                 hard_examples,
@@ -118,20 +122,28 @@ def train(
                 note(f"{output} is already finished")
                 return output
             check_readable(dataset.photos + (validation.photos if validation else []))
-            if not checkpoint:
-                start = plan.starting_weights(source, dataset, seed, head, pool, size, own_device)
-                checkpoint = Checkpoint(start, settings, {})
             if validation:
-                check_classes(validation, checkpoint.start.spec.classes)  # not an epoch later
-            maps = cache_directory() if cache and recipe.tune_from is None else None
-            trainer = Trainer(checkpoint.start, dataset, recipe, own_device, maps)
+                check_classes(validation, (BACKGROUND, *dataset.classes))  # not an epoch later
+            source = source if checkpoint else plan.with_input_rules(source, pool, size)
+            length = counted(recipe.epochs, "epoch") if recipe.epochs else "only the classifier"
             note(
-                f"{len(dataset.examples):,} images, {len(dataset.classes)} classes, "
-                f"{recipe.epochs} epochs on {own_device}"
+                f"{counted(len(dataset.examples), 'image')}, "
+                f"{counted(len(dataset.classes), 'class')}, {length} on {own_device}"
             )
-            fit(trainer, checkpoint, validation, output, backbone)
-        if maps:
-            note(f"cache at {describe_cache()}; `roicli cache --clear` empties it")
+            if not weights and plan.is_small(dataset):
+                note("with so few photos, `weights='dinov2'` usually learns better and sooner")
+            if recipe.epochs:
+                checkpoint = checkpoint or Checkpoint(
+                    plan.starting_weights(source, dataset, seed, head, own_device), settings, {}
+                )
+                maps = cache_directory() if cache and recipe.tune_from is None else None
+                trainer = Trainer(checkpoint.start, dataset, recipe, own_device, maps)
+                fit(trainer, checkpoint, validation, output, backbone)
+                if maps:
+                    note(f"cache at {describe_cache()}; `roicli cache --clear` empties it")
+            elif not process_rank()[0]:
+                running = {"device": own_device, "precision": precision}
+                fit_classifier(source, dataset, validation, settings, running, output)
         note(f"wrote {output}")
     return output
 

@@ -19,7 +19,7 @@ from roicli.model.layers import as_layer, factor_modules
 from roicli.model.optimiser import Optimiser
 from roicli.model.pooling import RoIPooling
 from roicli.model.resizing import scale_photo
-from roicli.model.spec import OUTPUT_LAYERS
+from roicli.model.spec import BACKGROUND_LAYER, OUTPUT_LAYERS
 from roicli.model.weights import Weights
 from roicli.reading.examples import Dataset
 from roicli.reading.images import Photo
@@ -115,7 +115,9 @@ class Trainer:
             mode: quick_pooling(RoIPooling(pooling.rule(mode), model.pool.stride), self._device)
             for mode in pooling.trained_modes
         }
-        return DetectionLoss(model, pools, self._recipe.hard_examples, generator)
+        stored = self._start.layers.get(BACKGROUND_LAYER)
+        background = stored[0].float_weight().to(self._device) if stored else None
+        return DetectionLoss(model, pools, self._recipe.hard_examples, generator, background)
 
     def run(self, first_step: int) -> Iterator[tuple[int, Tensor]]:
         """After each step, yields how many are done and that step's mean losses."""

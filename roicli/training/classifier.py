@@ -1,0 +1,99 @@
+"""Learning classes from a few photos, by fitting only a `FitHead`'s linear path.
+
+The RPN, the box regression and the fit serve any class, so they stay as they are.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from roicli.choices import BACKGROUND, EVALUATION_THRESHOLD
+from roicli.detector import Detector
+from roicli.evaluating.evaluate import mean_ap50
+from roicli.model.storage import save_weights
+from roicli.model.weights import Factor, Weights
+from roicli.ops.boxes import has_area, iou
+from roicli.ops.logistic import fit_logistic
+from roicli.reading.examples import Dataset, Example
+from roicli.reporting import note, progress
+from roicli.training.background import background_unlike, likely_objects, region_rows
+from roicli.training.targets import best_truth
+
+_REGIONS = 100
+_OBJECT_IOU, _BACKGROUND_IOU = 0.6, 0.4
+# Against 1 for all objects: the weight of a dataset's background regions, and of the stored ones.
+_BACKGROUND_WEIGHT = 3.0
+_PENALTY = 3e-4
+
+
+def fit_classifier(
+    source: Weights,
+    dataset: Dataset,
+    validation: Dataset | None,
+    settings: dict[str, Any],
+    running: dict[str, Any],
+    output: Path,
+) -> None:
+    """The whole run, as `fit` is for the other recipe. `running` holds `Detector`'s keywords."""
+    fitted, scores = with_fitted_classifier(source, dataset, Detector(source, **running)), {}
+    if validation:
+        detector = Detector(fitted, threshold=EVALUATION_THRESHOLD, **running)
+        results = detector.map(lambda e: detector(e.path, e.proposals, "xyxy"), validation.examples)
+        scores["val_map50"] = round(mean_ap50(validation, results), 4)
+        note(f"val mAP@0.5 {100 * scores['val_map50']:.1f}")
+    save_weights(fitted.with_history(step="train", **settings, **scores), output)
+
+
+def with_fitted_classifier(source: Weights, dataset: Dataset, detector: Detector) -> Weights:
+    """`detector` runs the `source` weights."""
+    parts = []
+    with progress("Images", len(dataset.examples)) as advance:
+        for part in detector.map(
+            lambda own: _labelled_rows(source, detector, own), dataset.examples
+        ):
+            parts.append(part)
+            advance()
+    rows, labels = (torch.cat(column) for column in zip(*parts, strict=True))
+    stored = background_unlike(source, rows[labels > 0], labels[labels > 0])
+
+    count = len(dataset.classes)
+    totals = torch.tensor([_BACKGROUND_WEIGHT] + [1 / count] * count)
+    shares = (totals / labels.bincount(minlength=count + 1))[labels]
+    stored_shares = torch.full((len(stored),), _BACKGROUND_WEIGHT / max(len(stored), 1))
+    weight, bias = fit_logistic(
+        torch.cat([rows, stored]),
+        torch.cat([labels, labels.new_zeros(len(stored))]),
+        count + 1,
+        _PENALTY / count,
+        torch.cat([shares, stored_shares]),
+    )
+
+    # The fit logit is linear in fc7, so its share of each class's logit can go into cls_score.
+    (fit,), of_fit = source.layers["fit_score"], weight[:, -1]
+    assert fit.bias is not None
+    layers = {
+        "cls_mean": (Factor(weight[:, :-1].contiguous(), bias),),
+        "cls_score": (Factor(of_fit[:, None] * fit.weight, of_fit * fit.bias),),
+    }
+    spec = replace(
+        source.spec, classes=(BACKGROUND, *dataset.classes), category_ids=dataset.category_ids
+    )
+    return replace(source.with_layers(layers), spec=spec)
+
+
+def _labelled_rows(source: Weights, detector: Detector, example: Example) -> tuple[Tensor, Tensor]:
+    """Rows for an image's true boxes and its proposals, before and after the head moves them."""
+    scene, is_object = detector.encode(example.path), ~example.crowd
+    truths, crowds = (torch.from_numpy(example.boxes[rows]) for rows in (is_object, ~is_object))
+    proposed = torch.from_numpy(scene.propose(example.proposals, "xyxy").boxes[:_REGIONS])
+    boxes = torch.cat([truths, proposed, likely_objects(scene, overlap=0.8)[:_REGIONS]])
+    boxes = boxes[has_area(boxes)]
+    overlap, nearest = best_truth(iou(truths, boxes))
+    labels = torch.from_numpy(np.append(example.labels[is_object], 0))[nearest]
+    is_background = (overlap < _BACKGROUND_IOU) & (best_truth(iou(crowds, boxes))[0] == 0)
+    used = is_background | (overlap >= _OBJECT_IOU)
+    return region_rows(source, scene, boxes[used].numpy()), (labels * ~is_background)[used]
