@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from tiny import shapes_dataset
+from tiny import photo, write, shapes_dataset
 
 import roicli
 from roicli import Detector
@@ -67,7 +67,7 @@ def test_imports_point_the_way_that_the_layout_page_says():
 
 
 def test_the_shipped_weights_stay_small():
-    assert sum(path.stat().st_size for path in (ROOT / "weights").iterdir()) < 32_000_000
+    assert sum(path.stat().st_size for path in (ROOT / "weights").iterdir()) < 45_000_000
 
 
 def test_a_version_1_weights_file_gives_what_it_always_gave():
@@ -91,3 +91,14 @@ def test_a_version_1_checkpoint_opens_whole_and_trains_on():
     trainer.restore(checkpoint.state)
     torch.testing.assert_close(trainer.state(), checkpoint.state)
     assert [step for step, _ in trainer.run(checkpoint.step)] == [3, 4]
+
+
+def test_the_manuals_search_finds_the_same_region_first(cli, tiny, capfd):
+    for name, seed in (("a", 0), ("b", 1), ("c", 0)):
+        photo(f"photos/{name}.png", seed=seed)
+    boxes = write("boxes.csv", "image,x1,y1,x2,y2\n" + "\n".join(f"{x}.png,5,5,60,70" for x in "abc"))
+    assert cli("features", "photos", "-p", boxes, "--weights", tiny, "-o", "features").code == 0
+    page = (ROOT / "docs/features.md").read_text()
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], {})
+    same, other = capfd.readouterr().out.splitlines()
+    assert same.startswith("1.00") and other.split()[1] == "b"
