@@ -1,5 +1,6 @@
 """Training from a few photos: the classifier alone, and the stored background regions."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,16 +14,17 @@ from roicli.model.storage import load_weights, save_weights
 from roicli.model.weights import Factor
 from roicli.reading.datasets.load import load_dataset
 from roicli.speed.compress import truncate_head
-from roicli.training import classifier
+from roicli.training import classifier, plan
 from roicli.training.adapt import adapt
-from roicli.training.background import background_unlike, region_rows
+from roicli.training.background import background_unlike, likely_objects, region_rows
 from roicli.training.trainer import Recipe, Trainer
 
 BOXES = np.array([[5.0, 5, 60, 70], [40, 20, 120, 90]])
 
 
 @pytest.fixture
-def start(dinov2):
+def start(dinov2, monkeypatch):
+    monkeypatch.setattr(plan, "_LEAST_FOUND", 0)  # the tiny model's boxes are random
     shapes_dataset("data", train=3)
     save_weights(load_weights(**dinov2).with_history(step="train"), Path("start"))
     return {"weights": "start", "backbone": dinov2["backbone"]}
@@ -45,13 +47,30 @@ def test_a_few_photos_fit_only_the_classifier(cli, start):
 
 
 def test_the_fitted_classifier_is_what_the_model_then_computes(start, monkeypatch):
-    weight, bias = torch.randn(3, 65, generator=torch.Generator().manual_seed(0)), torch.arange(3.0)
+    weight, bias = (
+        torch.randn(3, 150, generator=torch.Generator().manual_seed(0)),
+        torch.arange(3.0),
+    )
+    monkeypatch.setattr(classifier, "_FC7_GAIN", 1)
+    monkeypatch.setattr(classifier, "_FIT_GAIN", 1)
     monkeypatch.setattr(classifier, "fit_logistic", lambda *_: (weight, bias))
     roicli.train("data", "w", **start)
     weights = load_weights("w", start["backbone"])
     scene = Detector(weights, precision="fp32", device="cpu").encode(picture())
     expected = region_rows(weights, scene, BOXES) @ weight.T + bias
     np.testing.assert_allclose(scene.score(BOXES).regions.logits, expected, atol=1e-3)
+
+
+def test_the_whole_head_is_trained_where_its_boxes_miss_the_objects(start, monkeypatch):
+    dataset, weights = load_dataset(Path("data"), "train", ()), load_weights(**start)
+    (example,) = dataset.examples[:1]
+    proposed = likely_objects(Detector(weights).encode(example.path))[:3].numpy()
+    monkeypatch.setattr(plan, "_LEAST_FOUND", 0.75)
+    for specks, epochs in ((1, 0), (2, None)):
+        boxes = np.vstack([proposed, [[0, 0, 0.1, 0.1]] * specks])
+        own = replace(example, boxes=boxes, crowd=np.zeros(len(boxes), bool))
+        chosen = plan.few_photo_epochs(weights, replace(dataset, examples=[own]), None, "auto")
+        assert chosen == epochs
 
 
 def test_vgg16_has_no_classifier_to_fit_alone(cli, tiny):

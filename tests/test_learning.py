@@ -153,3 +153,21 @@ def test_one_class_and_one_table_entry_add_a_backbone(monkeypatch):
     assert roicli.Detector("w").encode(picture(128, 96)).encoded.maps.shape == (1, 8, 24, 32)
     for precision in ("auto", "fp32"):
         assert roicli.evaluate("data", weights="w", precision=precision)["map50"] > 0.7
+
+
+@pytest.mark.slow
+def test_a_backbone_that_int8_cannot_run_trains_and_runs_in_floats(monkeypatch):
+    class Smooth(Toy):
+        @classmethod
+        def parts(cls, spec, layers):
+            for name, part in super().parts(spec, layers):
+                yield name, nn.SiLU() if isinstance(part, nn.ReLU) else part
+
+    monkeypatch.setitem(BACKBONES, "smooth", Smooth)
+    shapes_dataset("data", train=2)
+    head = {name: tiny_weights().layers[name] for name in ("fc6", "fc7")}
+    spec = Spec(backbone="smooth", preprocessing=Toy.preprocessing)
+    save_weights(Weights(spec, Toy.pretrained(Toy.layer_names, None) | head), Path("start"))
+    roicli.train("data", "w", weights="start", head="full", tune_from="late", epochs=1)
+    assert roicli.Detector("w", device="cpu").precision in ("bf16", "fp32")
+    assert not load_weights("w").ranges

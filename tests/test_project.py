@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from tiny import photo, write, shapes_dataset
+from tiny import photo, shapes_dataset, write
 
 import roicli
 from roicli import Detector
@@ -96,7 +96,9 @@ def test_a_version_1_checkpoint_opens_whole_and_trains_on():
 def test_the_manuals_search_finds_the_same_region_first(cli, tiny, capfd):
     for name, seed in (("a", 0), ("b", 1), ("c", 0)):
         photo(f"photos/{name}.png", seed=seed)
-    boxes = write("boxes.csv", "image,x1,y1,x2,y2\n" + "\n".join(f"{x}.png,5,5,60,70" for x in "abc"))
+    boxes = write(
+        "boxes.csv", "image,x1,y1,x2,y2\n" + "\n".join(f"{x}.png,5,5,60,70" for x in "abc")
+    )
     assert cli("features", "photos", "-p", boxes, "--weights", tiny, "-o", "features").code == 0
     page = (ROOT / "docs/features.md").read_text()
     exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], {})

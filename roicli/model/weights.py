@@ -58,9 +58,9 @@ class Weights:
         return replace(self, layers=layers, borrowed=self.borrowed - set(changed))
 
     def without_background(self) -> Self:
-        """For a classic head whose backbone or fc6 has changed, which the stored rows came from."""
+        """For when the layers that the stored regions came from have changed."""
         layers = {name: layer for name, layer in self.layers.items() if name != BACKGROUND_LAYER}
-        return self if self.spec.head == "fit" else replace(self, layers=layers)
+        return replace(self, layers=layers)
 
     def quantised(self) -> Self:
         """A quarter of the size. The small output layers and the borrowed ones stay as they are."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -24,7 +25,9 @@ from roicli.reading.images import read_named_image
 from roicli.speed.accelerate import accelerate, quick_pooling
 from roicli.speed.dinov2 import transformer_ranges
 from roicli.speed.hardware import has_int8
+from roicli.speed.int8 import is_chain
 
+Item = TypeVar("Item")
 SAMPLES = Path(__file__).parents[1] / "samples"  # for when the user gives no photos
 _RANGE_PHOTOS, _CHECK_PHOTOS, _REGIONS = 12, 4, 100
 _CLIPPED_SHARE = 1e-5  # rare outliers would waste most of the 256 steps
@@ -43,6 +46,8 @@ def with_ranges(weights: Weights, photos: Sequence[Path]) -> Weights:
         return replace(weights, ranges=ranges)
     layers = float_layers(weights)
     model = build_model(weights, layers)
+    if not is_chain(model.backbone):
+        return replace(weights, ranges={})
     model.pool = quick_pooling(model.pool, _CPU)
     seen: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
 
@@ -67,7 +72,11 @@ def with_ranges(weights: Weights, photos: Sequence[Path]) -> Weights:
 
 
 def with_int8_error(weights: Weights, photos: Sequence[Path]) -> Weights:
-    error = score_change(weights, weights, photos, "int8") if has_int8(_CPU) else None
+    error = (
+        score_change(weights, weights, photos, "int8")
+        if weights.ranges and has_int8(_CPU)
+        else None
+    )
     return replace(weights, spec=replace(weights.spec, int8_error=error))
 
 
@@ -93,8 +102,9 @@ def score_change(
     return round(float(shares.topk(len(shares) // 10).values.mean()), 4)
 
 
-def spread(photos: Sequence[Path], count: int) -> Sequence[Path]:
-    return photos[:: max(len(photos) // count, 1)][:count]
+def spread(items: Sequence[Item], count: int) -> Sequence[Item]:
+    """Up to `count` of them, from all over."""
+    return items[:: max(len(items) // count, 1)][:count]
 
 
 def _encoder(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from roicli.model.layers import same_padding
+from roicli.model.layers import factor_modules, same_padding
 from roicli.model.normalise import Normalise
 from roicli.model.spec import Preprocessing
 from roicli.model.weights import Factor, Layer
@@ -50,6 +50,21 @@ class Quantised:
 
     def float(self) -> Tensor:
         return (self.values.float() - self.zero) * self.step
+
+
+def is_chain(backbone: nn.Module) -> bool:
+    """Whether these layers can run it: each convolution has a ReLU, and the rest is 2x2 pooling."""
+    parts = [
+        part
+        for part in backbone.children()
+        if not (isinstance(part, nn.MaxPool2d) and part.kernel_size == part.stride == 2)
+    ]
+    factors = (factor for layer in parts[::2] for factor in factor_modules(layer))
+    return (
+        len(parts) % 2 == 0
+        and all(isinstance(factor, nn.Conv2d) and factor.stride == (1, 1) for factor in factors)
+        and all(isinstance(part, nn.ReLU) for part in parts[1::2])
+    )
 
 
 def step_for(magnitude: float, zero: int) -> float:

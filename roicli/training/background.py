@@ -25,7 +25,7 @@ from roicli.speed.calibrate import spread
 
 _PHOTOS, _ROWS = 400, 4800
 # The cosine from which a row may well show one of the user's classes, and so is no background.
-_LIKENESS = {"fit": 0.5, "classic": 0.75}
+_LIKENESS = {"fit": 0.35, "classic": 0.75}
 
 
 def with_background(weights: Weights, photos: Sequence[Path], device: str) -> Weights:
@@ -46,7 +46,7 @@ def with_background(weights: Weights, photos: Sequence[Path], device: str) -> We
     return weights.with_layers({BACKGROUND_LAYER: (Factor(torch.cat(rows)).quantised(),)})
 
 
-def likely_objects(scene: Scene, overlap: float = 0.5) -> Tensor:
+def likely_objects(scene: Scene, overlap: float = 0.3) -> Tensor:
     """The RPN's boxes where the head moves them, the most object-like first."""
     regions = scene.detect().regions
     best = regions.scores[:, 1:].argmax(1) + 1
@@ -57,7 +57,7 @@ def likely_objects(scene: Scene, overlap: float = 0.5) -> Tensor:
 
 
 def region_rows(weights: Weights, scene: Scene, boxes: Array) -> Tensor:
-    """A `FitHead`'s mean vector and fit logit, or else what fc6's first factor gives."""
+    """A `FitHead`'s mean vector, fc7 and fit logit, or else what fc6's first factor gives."""
 
     def features(layer: str) -> Tensor:
         return torch.from_numpy(scene.features(boxes, "xyxy", layer).features)
@@ -67,7 +67,7 @@ def region_rows(weights: Weights, scene: Scene, boxes: Array) -> Tensor:
         rows: Tensor = as_module(weights.layers["fc6"][:1])(pooled)
         return rows
     fit = torch.from_numpy(scene.score(boxes, "xyxy").regions.fit).logit(1e-4)
-    return torch.cat([features("mean"), fit[:, None]], 1)
+    return torch.cat([features("mean"), features("fc7"), fit[:, None]], 1)
 
 
 def background_unlike(weights: Weights, rows: Tensor, labels: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ def background_unlike(weights: Weights, rows: Tensor, labels: Tensor) -> Tensor:
 
     def directions(values: Tensor) -> Tensor:
         if weights.spec.head == "fit":
-            return functional.normalize(values[:, :-1])
+            return functional.normalize(values[:, : weights.layers["cls_mean"][0].weight.shape[1]])
         fc6 = as_module(weights.layers["fc6"][1:])(values).relu()
         return functional.normalize(as_module(weights.layers["fc7"])(fc6).relu())
 

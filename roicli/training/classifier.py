@@ -1,4 +1,4 @@
-"""Learning classes from a few photos, by fitting only a `FitHead`'s linear path.
+"""Learning classes from a few photos, by fitting only a `FitHead`'s class layers.
 
 The RPN, the box regression and the fit serve any class, so they stay as they are.
 """
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from roicli.choices import BACKGROUND, EVALUATION_THRESHOLD
 from roicli.detector import Detector
+from roicli.errors import UsageError
 from roicli.evaluating.evaluate import mean_ap50
 from roicli.model.storage import save_weights
 from roicli.model.weights import Factor, Weights
@@ -20,14 +21,14 @@ from roicli.ops.boxes import has_area, iou
 from roicli.ops.logistic import fit_logistic
 from roicli.reading.examples import Dataset, Example
 from roicli.reporting import note, progress
+from roicli.speed.calibrate import spread
 from roicli.training.background import background_unlike, likely_objects, region_rows
 from roicli.training.targets import best_truth
 
-_REGIONS = 100
+_REGIONS, _DISTINCT_IOU, _TRIED_PHOTOS = 100, 0.8, 8
 _OBJECT_IOU, _BACKGROUND_IOU = 0.6, 0.4
-# Against 1 for all objects: the weight of a dataset's background regions, and of the stored ones.
-_BACKGROUND_WEIGHT = 3.0
-_PENALTY = 3e-4
+# So few objects need a strong penalty on the weights. An input with more gain bears less of it.
+_PENALTY, _FC7_GAIN, _FIT_GAIN = 0.15, 1.5, 10.0
 
 
 def fit_classifier(
@@ -48,6 +49,22 @@ def fit_classifier(
     save_weights(fitted.with_history(step="train", **settings, **scores), output)
 
 
+def share_found(detector: Detector, dataset: Dataset) -> float:
+    """How many of the objects in some of the photos get a box, before anything is learnt."""
+
+    def found(example: Example) -> Tensor:
+        truths = torch.from_numpy(example.boxes[~example.crowd])
+        boxes = likely_objects(detector.encode(example.path), _DISTINCT_IOU)
+        return best_truth(iou(boxes, truths))[0] >= 0.5
+
+    labelled = [example for example in dataset.examples if not example.crowd.all()]
+    if not labelled:
+        raise UsageError("the dataset has only crowds, and no single object to learn from")
+    return float(
+        torch.cat(list(detector.map(found, spread(labelled, _TRIED_PHOTOS)))).float().mean()
+    )
+
+
 def with_fitted_classifier(source: Weights, dataset: Dataset, detector: Detector) -> Weights:
     """`detector` runs the `source` weights."""
     parts = []
@@ -60,24 +77,26 @@ def with_fitted_classifier(source: Weights, dataset: Dataset, detector: Detector
     rows, labels = (torch.cat(column) for column in zip(*parts, strict=True))
     stored = background_unlike(source, rows[labels > 0], labels[labels > 0])
 
-    count = len(dataset.classes)
-    totals = torch.tensor([_BACKGROUND_WEIGHT] + [1 / count] * count)
+    # The objects, the dataset's background and the stored background weigh the same.
+    count, (fit,) = len(dataset.classes), source.layers["fit_score"]
+    totals = torch.tensor([1] + [1 / count] * count)
     shares = (totals / labels.bincount(minlength=count + 1))[labels]
-    stored_shares = torch.full((len(stored),), _BACKGROUND_WEIGHT / max(len(stored), 1))
+    widths = [rows.shape[1] - fit.weight.shape[1] - 1, fit.weight.shape[1], 1]
+    gains = torch.tensor([1, _FC7_GAIN, _FIT_GAIN]).repeat_interleave(torch.tensor(widths))
     weight, bias = fit_logistic(
-        torch.cat([rows, stored]),
+        torch.cat([rows, stored]) * gains,
         torch.cat([labels, labels.new_zeros(len(stored))]),
         count + 1,
         _PENALTY / count,
-        torch.cat([shares, stored_shares]),
+        torch.cat([shares, torch.ones(len(stored)) / len(stored)]),
     )
 
     # The fit logit is linear in fc7, so its share of each class's logit can go into cls_score.
-    (fit,), of_fit = source.layers["fit_score"], weight[:, -1]
+    of_mean, of_fc7, of_fit = (weight * gains).split(widths, 1)
     assert fit.bias is not None
     layers = {
-        "cls_mean": (Factor(weight[:, :-1].contiguous(), bias),),
-        "cls_score": (Factor(of_fit[:, None] * fit.weight, of_fit * fit.bias),),
+        "cls_mean": (Factor(of_mean.contiguous(), bias),),
+        "cls_score": (Factor(of_fc7 + of_fit * fit.weight, of_fit[:, 0] * fit.bias),),
     }
     spec = replace(
         source.spec, classes=(BACKGROUND, *dataset.classes), category_ids=dataset.category_ids
@@ -90,7 +109,7 @@ def _labelled_rows(source: Weights, detector: Detector, example: Example) -> tup
     scene, is_object = detector.encode(example.path), ~example.crowd
     truths, crowds = (torch.from_numpy(example.boxes[rows]) for rows in (is_object, ~is_object))
     proposed = torch.from_numpy(scene.propose(example.proposals, "xyxy").boxes[:_REGIONS])
-    boxes = torch.cat([truths, proposed, likely_objects(scene, overlap=0.8)[:_REGIONS]])
+    boxes = torch.cat([truths, proposed, likely_objects(scene, _DISTINCT_IOU)[:_REGIONS]])
     boxes = boxes[has_area(boxes)]
     overlap, nearest = best_truth(iou(truths, boxes))
     labels = torch.from_numpy(np.append(example.labels[is_object], 0))[nearest]

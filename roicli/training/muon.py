@@ -40,7 +40,8 @@ class Muon:
 
     @torch.no_grad()
     def step(self, index: int) -> None:
-        rise, fall = (index + 1) / _WARM_UP_STEPS, (1 - index / self._steps) / _FALLING_SHARE
+        rise = (index + 1) / min(_WARM_UP_STEPS, self._steps / 5)
+        fall = (1 - index / self._steps) / _FALLING_SHARE
         rate = self._rate * min(rise, 1, fall)
         for matrix in self._matrices:
             assert matrix.grad is not None

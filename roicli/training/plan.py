@@ -15,11 +15,13 @@ from roicli.model.spec import BACKGROUND_LAYER, FCS, Spec
 from roicli.model.storage import Place, load_weights
 from roicli.model.weights import Factor, Weights, multiplied_out
 from roicli.reading.examples import Dataset
+from roicli.reporting import note
 from roicli.speed.calibrate import with_ranges
 from roicli.speed.compress import HEAD_RANKS, compress_head
 from roicli.speed.hardware import fastest_training_float
 from roicli.training.adapt import adapt
 from roicli.training.background import background_unlike, region_rows
+from roicli.training.classifier import share_found
 from roicli.training.fresh_head import on_published_dinov2, with_standard_taps
 from roicli.training.processes import process_rank
 from roicli.training.trainer import Recipe
@@ -28,6 +30,7 @@ IMAGENET, PUBLISHED_DINOV2 = "imagenet", "dinov2-backbone"
 _LEAST_EPOCHS, _MOST_EPOCHS = 3, 40
 _SHORT_RUN_IMAGES = 4000
 _FEW_PHOTOS = 150
+_LEAST_FOUND = 0.75  # everyday objects are over 0.9, and blood cells at 0.5
 
 
 def make_recipe(
@@ -122,9 +125,8 @@ def _with_suitable_background(
     source: Weights, dataset: Dataset, head: str | None, device: torch.device
 ) -> Weights:
     """A classic head keeps stored regions only for a small dataset, and only those unlike it."""
-    if source.spec.head == "fit":
-        return source
-    if BACKGROUND_LAYER not in source.layers or head == "full" or not is_small(dataset):
+    is_usable = BACKGROUND_LAYER in source.layers and source.spec.head == "classic"
+    if not is_usable or head == "full" or not is_small(dataset):
         return source.without_background()
     detector = Detector(source, device=device)
     rows, labels = [], []
@@ -138,9 +140,17 @@ def _with_suitable_background(
     return source.with_layers({BACKGROUND_LAYER: (Factor(unlike),)})
 
 
-def few_photo_epochs(source: Weights, dataset: Dataset) -> int | None:
+def few_photo_epochs(
+    source: Weights, dataset: Dataset, size: int | None, device: torch.device
+) -> int | None:
     """0 where fitting only the classifier is the better recipe."""
-    return 0 if _has_class_free_stages(source) and is_small(dataset) else None
+    if not (_has_class_free_stages(source) and is_small(dataset)):
+        return None
+    found = share_found(Detector(source, size=size, device=device), dataset)
+    if found >= _LEAST_FOUND:
+        return 0
+    note(f"the model's boxes find only {found:.0%} of these objects, so its whole head is trained")
+    return None
 
 
 def _has_class_free_stages(source: Weights) -> bool:

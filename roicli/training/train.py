@@ -74,7 +74,6 @@ def train(
     check_range("seed", seed, 0, 2**32)
     check_range("size", size, 32, 3000)
     check_range("rate", rate, 0, float("inf"))
-    import_without_trace("torch._dynamo")  # torch's optimisers would import it
     output = Path(output)
     if backbone and not weights:
         warn("the shipped weights have their own backbone; see `weights='imagenet'`")
@@ -104,7 +103,7 @@ def train(
             if other_objects:
                 dataset = with_other_objects(dataset, Path(other_objects))
             if epochs is None and not (checkpoint or rate or batch_size or other_objects or pool):
-                epochs = plan.few_photo_epochs(source, dataset)
+                epochs = plan.few_photo_epochs(source, dataset, size, own_device)
             recipe = plan.make_recipe(
                 source, dataset, own_device, epochs, seed, batch_size, tune_from, rate, precision,
                 hard_examples,
@@ -133,6 +132,7 @@ def train(
             if not weights and plan.is_small(dataset):
                 note("with so few photos, `weights='dinov2'` usually learns better and sooner")
             if recipe.epochs:
+                import_without_trace("torch._dynamo")  # torch's optimisers would import it
                 checkpoint = checkpoint or Checkpoint(
                     plan.starting_weights(source, dataset, seed, head, own_device), settings, {}
                 )

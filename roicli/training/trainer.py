@@ -78,7 +78,7 @@ class Trainer:
         precision = quick = recipe.precision
         if precision == "auto":
             precision = fastest_training_float(device)
-            quick = "int8" if has_int8(device) else precision
+            quick = "int8" if has_int8(device) and start.ranges else precision
         self._dtype = FLOAT_TYPES[precision]
         self._frozen = FrozenLayers(start, recipe.tune_from, quick, device, cache)
 
