@@ -104,7 +104,7 @@ class DetectionLoss(nn.Module):
         assert isinstance(head.fc6, nn.Sequential)
         drawn = torch.randint(len(background), (_STORED_REGIONS,), generator=self._generator)
         fc6 = head.fc6[1:](background[drawn.to(background.device)]).relu()
-        logits = head.cls_score(head.fc7(fc6).relu()).float()
+        logits: Tensor = head.cls_score(head.fc7(fc6).relu()).float()
         return -logits.log_softmax(1)[:, 0].mean()[None]
 
     def _regions(
