@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from roicli.results.records import detection_record
     from roicli.results.scored import Scored
     from roicli.results.types import Detections, Features, Proposals, Regions, Result
+    from roicli.reviewing.review import review
     from roicli.scene import Scene
     from roicli.tools.convert import convert
     from roicli.training.train import train
@@ -36,6 +37,7 @@ __all__ = [
     "export",
     "load_model",
     "pool",
+    "review",
     "train",
 ]
 _HOMES = {
@@ -49,6 +51,7 @@ _HOMES = {
     "export": "exporting.export",
     "load_model": "building",
     "pool": "ops.pool",
+    "review": "reviewing.review",
     "train": "training.train",
 }
 

@@ -79,6 +79,13 @@ def _holding(lock_file: Path, output: Path) -> Iterator[None]:
                 folder.rmdir()
 
 
+def is_device(output: Path) -> bool:
+    """Whether it is a device or a pipe, which is written as it is and never replaced."""
+    if str(output).startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/")):
+        return True
+    return output.exists() and not (output.is_file() or output.is_dir())
+
+
 def check_output_file(output: Path) -> None:
     """Refuses at the start what would otherwise fail at the end."""
     if output.is_dir():

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from roicli.cli import convert, detect, evaluate, features, inspect, score, train
+from roicli.cli import convert, detect, evaluate, features, inspect, review, score, train
 from roicli.errors import InputError, UsageError
 from roicli.speed.memory import tune_process_memory
 from roicli.writing.terminal import say, showing_reports
@@ -34,6 +34,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "explain": inspect.explain,
     "train": train.train,
     "eval": evaluate.evaluate,
+    "review": review.review,
     "compress": convert.compress,
     "average": convert.average,
     "background": train.background,

@@ -107,7 +107,7 @@ def background(
 def cache(
     clear: Annotated[bool, o.option("--clear", help="Delete the cached maps.")] = False,
 ) -> None:
-    """Show or clear training's feature maps and the vectors of --prompt's names.
+    """Show or clear what train, review and --prompt keep on disk.
 
     Example: roicli cache --clear
     """

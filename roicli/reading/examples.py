@@ -10,6 +10,21 @@ from roicli.reading.boxes.yolo_project import YoloProject
 
 
 @dataclass(frozen=True)
+class Origin:
+    """Where an image's labels are written. `file` is None if it has no label file.
+
+    For each box, `rows` has its place among the image's boxes in that file, and `ids` has what
+    people know it by: COCO's annotation id, or else that row.
+    """
+
+    file: Path | None
+    box_format: str
+    rows: list[int]
+    ids: list[int | str]
+    coco_image_id: int | str | None
+
+
+@dataclass(frozen=True)
 class Example:
     """`labels` count from 1. `crowd` boxes hold many objects, or are to be ignored.
 
@@ -25,6 +40,7 @@ class Example:
     crowd: NDArray[np.bool_]
     image_id: int | str | None = None
     proposals: NDArray[np.float64] | None = None
+    origin: Origin | None = None
 
 
 @dataclass(frozen=True)

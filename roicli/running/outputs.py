@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from roicli.errors import UsageError
-from roicli.files import check_output_file, check_writable, locked, locked_directory
+from roicli.files import check_output_file, check_writable, is_device, locked, locked_directory
 from roicli.reading.names import is_image_name
 from roicli.reading.sources import Sources
 from roicli.writing.formats import Format
@@ -36,9 +36,7 @@ class Outputs:
     def file(self) -> Path | None:
         """The regular file that gets the whole run's results. A device or a pipe is none."""
         path = None if self.directory else self.path
-        if path is None or str(path).startswith(("/dev/std", "/dev/fd/", "/proc/self/fd/")):
-            return None
-        return path if path.is_file() or path.is_dir() or not path.exists() else None
+        return None if path is None or is_device(path) else path
 
     @property
     def journal(self) -> Path | None:

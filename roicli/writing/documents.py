@@ -79,7 +79,7 @@ def _tables(
 
 def csv_table(lines: Iterable[bytes], header: Sequence[str] = _CSV_HEADER) -> Iterator[bytes]:
     """A row for each detection, and one without a box for an image that has none."""
-    yield _csv_rows([dict(zip(header, header, strict=True))], header)
+    yield csv_header(header)
     for record in map(json.loads, lines):
         rows = [
             record
@@ -89,14 +89,18 @@ def csv_table(lines: Iterable[bytes], header: Sequence[str] = _CSV_HEADER) -> It
             | {"top": json.dumps(found.get("top"), ensure_ascii=False)}
             for found in record.get("detections", ())
         ]
-        yield _csv_rows(rows or [record], header)
+        yield csv_rows(rows or [record], header)
 
 
 def score_csv(lines: Iterable[bytes]) -> Iterator[bytes]:
     return csv_table(lines, _SCORES_HEADER)
 
 
-def _csv_rows(rows: list[Record], header: Sequence[str]) -> bytes:
+def csv_header(header: Sequence[str]) -> bytes:
+    return csv_rows([dict(zip(header, header, strict=True))], header)
+
+
+def csv_rows(rows: list[Record], header: Sequence[str]) -> bytes:
     text = io.StringIO()
     cells = ([row.get(name) for name in header] for row in rows)
     csv.writer(text).writerows(
@@ -117,7 +121,7 @@ class _UniqueIds:
         return wanted if self._owners.setdefault(wanted, name) == name else name
 
 
-def coco_box(box: list[float]) -> list[float]:
+def coco_box(box: Sequence[float]) -> list[float]:
     left, top, right, bottom = box
     return [left, top, round(right - left, 2), round(bottom - top, 2)]
 

@@ -1,5 +1,6 @@
 """One image's detections as a VOC or YOLO label file."""
 
+from collections.abc import Iterable
 from xml.etree import ElementTree
 
 import numpy as np
@@ -9,21 +10,25 @@ from roicli.text import printable
 
 
 def voc_xml(result: Result, file_name: str) -> bytes:
-    """Whole, 1-based, inclusive pixels, as VOC's readers expect."""
     root = ElementTree.Element("annotation")
     _add(root, filename=file_name)
     _add(ElementTree.SubElement(root, "size"), width=result.width, height=result.height, depth=3)
     found = result.detections
-    for label, score, box in zip(
-        found.labels, found.scores, np.rint(found.boxes).astype(int), strict=True
-    ):
+    for label, score, box in zip(found.labels, found.scores, found.boxes, strict=True):
         item = ElementTree.SubElement(root, "object")
         _add(item, name=label, score=f"{score:.6f}", pose="Unspecified", truncated=0, difficult=0)
-        left, top = np.minimum(box[:2] + 1, (result.width, result.height))
-        corners = ElementTree.SubElement(item, "bndbox")
-        _add(corners, xmin=left, ymin=top, xmax=max(box[2], left), ymax=max(box[3], top))
+        _add(
+            ElementTree.SubElement(item, "bndbox"), **voc_corners(box, result.width, result.height)
+        )
     ElementTree.indent(root)
     return ElementTree.tostring(root, "unicode").encode() + b"\n"
+
+
+def voc_corners(box: Iterable[float], width: int, height: int) -> dict[str, int]:
+    """Whole, 1-based, inclusive pixels, as VOC's readers expect."""
+    left, top, right, bottom = map(round, map(float, box))
+    left, top = min(left + 1, width), min(top + 1, height)
+    return {"xmin": left, "ymin": top, "xmax": max(right, left), "ymax": max(bottom, top)}
 
 
 def yolo_text(result: Result, _file_name: str) -> bytes:

@@ -64,6 +64,7 @@ class BoxRows:
     failed: bool = False  # the entry is an error record
     frames: "dict[int, BoxRows] | None" = None
     first_frame: int = 0
+    coco_image_id: int | str | None = None
 
     def place(self, row: int) -> str:
         return f"{self.origin}: {row_name(row, self.lines)}"

@@ -18,7 +18,7 @@ from roicli.reading.boxes.rows import BoxRows, Extras, Floats
 from roicli.reading.datasets.collected import is_label_file
 from roicli.reading.datasets.layouts import list_split
 from roicli.reading.datasets.listing import EVERY_IMAGE, Listing, Request, listed_names
-from roicli.reading.examples import Dataset, Example
+from roicli.reading.examples import Dataset, Example, Origin
 from roicli.reading.images import image_size
 from roicli.reading.proposals import BoxSource, NoEntryError
 from roicli.reporting import warn
@@ -32,7 +32,8 @@ _MOST_NAMED = 5  # of the boxes that are dropped
 class _Labels(NamedTuple):
     """One image's rows that have an area. A name is None only where the box is to be ignored."""
 
-    origin: str
+    source: BoxRows
+    rows: list[int]
     boxes: Floats
     names: list[str | None]
     extras: list[Extras]
@@ -73,7 +74,7 @@ def load_dataset(
         _example(path, size, own, numbers, listing.image_ids.get(path))
         for (path, _), size, own in zip(listing.rows, sizes, labels, strict=True)
     ]
-    label_files = frozenset({*listing.files, *(Path(own.origin) for own in labels)})
+    label_files = frozenset({*listing.files, *(Path(own.source.origin) for own in labels)})
     first_number = int(not listing.classes)
     return Dataset(
         classes, examples, listing.category_ids, label_files, first_number, listing.project
@@ -123,7 +124,7 @@ def _labels(rows: BoxRows, size: tuple[int, int], listing: Listing, dropped: lis
     dropped += map(rows.place, np.flatnonzero(~has_area).tolist())
     kept, extras = np.flatnonzero(has_area).tolist(), rows.extras or [{}] * len(boxes)
     names = [_name(extras[row], listing, rows, row) for row in kept]
-    return _Labels(rows.origin, boxes[has_area], names, [extras[row] for row in kept])
+    return _Labels(rows, kept, boxes[has_area], names, [extras[row] for row in kept])
 
 
 def _name(extra: Extras, listing: Listing, rows: BoxRows, row: int) -> str | None:
@@ -148,7 +149,7 @@ def _classes(listing: Listing, labels: list[_Labels]) -> tuple[str, ...]:
     for own in labels:
         for name, extra in zip(own.names, own.extras, strict=True):
             if name is not None and not extra.get("ignore"):
-                first_seen.setdefault(name, own.origin)
+                first_seen.setdefault(name, own.source.origin)
     spellings = defaultdict(list)
     for name in first_seen:
         spellings[name.strip().casefold()].append(name)
@@ -190,8 +191,16 @@ def _example(
     crowd = flagged("crowd", "ignore")
     difficult = flagged("difficult") | crowd
     return Example(
-        path, *size, labels.boxes[rows], np.array(classes, np.int64), difficult, crowd, image_id
-    )
+        path, *size, labels.boxes[rows], np.array(classes, np.int64), difficult, crowd, image_id,
+        origin=_origin(path, labels.source, [labels.rows[row] for row in rows]),
+    )  # fmt: skip
+
+
+def _origin(image: Path, source: BoxRows, rows: list[int]) -> Origin:
+    extras = source.extras if source.coco_image_id is not None else None
+    ids = [extras[row].get("id", row) if extras else row for row in rows]
+    file = None if source.origin == str(image) else Path(source.origin)
+    return Origin(file, source.box_format, rows, ids, source.coco_image_id)
 
 
 def rows_by_example(

@@ -87,7 +87,7 @@ def _listing(
     find_labels = _label_finder()
     label_files = {image: find_labels(image) for place in places for image in _images(place, bases)}
     if label_files and not any(label_files.values()):
-        expected = _label_folders(first := next(iter(label_files)))[0] / f"{first.stem}.txt"
+        expected = usual_label_file(next(iter(label_files)))
         raise UsageError(f"{origin}: no label files; the first should be {expected}")
     unlabelled = [image for image, path in label_files.items() if path is None]
     report_unlabelled(unlabelled, "taken as background")
@@ -116,6 +116,13 @@ def _images(place: Path, bases: list[Path]) -> list[Path]:
         return next((path for path in options if path.is_file()), place.parent / name)
 
     return [find(plain_path(name)) for name in listed_names(place)]
+
+
+def usual_label_file(image: Path) -> Path:
+    """Where the labels of an image that has none belong."""
+    folders = _label_folders(image)
+    used = (folder for folder in folders if any(folder.glob("*.txt")))
+    return next(used, folders[0]) / f"{image.stem}.txt"
 
 
 def _label_folders(image: Path) -> list[Path]:

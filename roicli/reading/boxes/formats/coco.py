@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -43,12 +44,10 @@ def read(file: Content) -> BoxFile:
         return _item(entry) if name is None else {**_item(entry), "label": name}
 
     box_format = file.box_format if file.box_format == "xywh-norm" else None
-    by_image = {
-        name: shape_rows(by_id.pop(image["id"], []), item, origin, box_format).sized(
-            stated_size(image)
-        )
-        for name, image in zip(names, images, strict=True)
-    }
+    by_image = {}
+    for name, image in zip(names, images, strict=True):
+        rows = shape_rows(by_id.pop(image["id"], []), item, origin, box_format)
+        by_image[name] = replace(rows.sized(stated_size(image)), coco_image_id=image["id"])
     for stray in by_id:
         raise InputError(f"{origin}: image_id {stray} is not among its images")
     if _has_placeholder_category(document):

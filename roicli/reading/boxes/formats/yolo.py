@@ -33,6 +33,12 @@ def read(file: Content) -> BoxFile:
     return BoxFile(bare_rows(matrix, file.origin, "yolo", [row.line for row in rows]))
 
 
+def is_outline(row: Row) -> bool:
+    """Whether a row without keypoints is longer than a box with a score and a tracker's id."""
+    cells = row.cells
+    return len(cells) > 7 or (len(cells) == 7 and not (cells[6].isdigit() and int(cells[6])))
+
+
 def _as_box(row: Row, file: Content) -> list[float]:
     """The class, centre and size, then any score and tracker's id."""
     numbers = row.numbers() or []
@@ -42,7 +48,7 @@ def _as_box(row: Row, file: Content) -> list[float]:
         raise InputError(f"{place} is not a class and a box: {row}")
     if keypoints and 0 <= len(numbers) - 5 - keypoints <= 2:
         return numbers[:5] + numbers[5 + keypoints :]
-    if len(numbers) <= 6 or (len(numbers) == 7 and row.cells[6].isdigit() and numbers[6]):
+    if not is_outline(row):
         return numbers
     if keypoints:
         raise InputError(

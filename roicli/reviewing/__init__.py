@@ -1,0 +1,1 @@
+"""Finding the mistakes in a dataset's labels, and correcting them."""
