@@ -61,7 +61,7 @@ def detect(
     jobs: o.Jobs = None,
     ray: o.Ray = None,
 ) -> None:
-    """Score proposals and write detections.
+    """Find the objects in images or videos.
 
     Example: roicli detect photos/ --draw drawn/ -o found.jsonl
     """
@@ -118,7 +118,7 @@ def propose(
     jobs: o.Jobs = None,
     ray: o.Ray = None,
 ) -> None:
-    """Write the built-in RPN's boxes.
+    """Write the boxes that may hold an object, with no classes.
 
     Example: roicli propose photos/ | roicli detect -
     """

@@ -40,7 +40,7 @@ def evaluate(
     precision: o.PrecisionOption = "auto",
     jobs: o.Jobs = None,
 ) -> None:
-    """Measure mAP on a labelled dataset.
+    """Measure how well detections fit the labels, as mAP.
 
     Example: roicli eval cells/ --split test --weights cells.safetensors
     """

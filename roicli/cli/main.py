@@ -13,12 +13,14 @@ from typing import Annotated, Any
 import typer
 
 from roicli.cli import convert, detect, evaluate, features, inspect, review, score, train
+from roicli.cli.help import Command, Commands
 from roicli.errors import InputError, UsageError
 from roicli.speed.memory import tune_process_memory
 from roicli.writing.terminal import say, showing_reports
 
 # Plain help: the boxed kind takes longer to import than everything else that --help needs.
 app = typer.Typer(
+    cls=Commands,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     add_completion=False,
@@ -44,7 +46,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "cache": train.cache,
 }
 for name, command in COMMANDS.items():
-    app.command(name)(command)
+    app.command(name, cls=Command)(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -61,9 +63,11 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, help="Show the version.")
     ] = False,
 ) -> None:
-    """Score boxes with VGG16 Faster R-CNN.
+    """Find objects, score your own boxes and train detectors, with Faster R-CNN.
 
     Example: roicli detect photo.jpg --draw drawn/
+
+    `roicli COMMAND --help` lists a command's options.
     """
 
 

@@ -76,11 +76,11 @@ Size = Annotated[
 ]
 Threshold = Annotated[float, option(help="Least score of a detection.", min=0, max=1)]
 Nms = Annotated[
-    float | None, option(help="IoU above which the weaker of two detections goes.", min=0, max=1)
+    float | None, option(help="Overlap (IoU) above which the weaker box goes.", min=0, max=1)
 ]
 MaxDetections = Annotated[int | None, option(help="Most detections in one image.", min=1)]
 MaxProposals = Annotated[
-    int | None, option(help="RPN boxes kept. Default: 300.", min=1, max=20_000)
+    int | None, option(help="Most boxes that the model proposes. Default: 300.", min=1, max=20_000)
 ]
 Classes = Annotated[
     list[str] | None, option(help="Only these classes, as in dog,cat.", metavar="NAMES")

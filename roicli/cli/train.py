@@ -70,7 +70,7 @@ def train(
         o.option(help="auto uses int8 and bf16 where they are quick."),
     ] = "auto",
 ) -> None:
-    """Train the RPN and head on a labelled dataset.
+    """Train a detector for your own classes.
 
     Example: roicli train cells/ --split train --val-split val -o cells.safetensors
     """
