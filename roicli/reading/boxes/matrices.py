@@ -1,6 +1,5 @@
 """From a matrix of bare numbers to rows: which four are the box, and what the others mean."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -47,7 +46,7 @@ def bare_rows(
     columns = {name: values for name, values in columns.items() if values is not None}
     try:
         if box_format is None:
-            _question_columns(numbers, _label_may_be_a_corner(columns))
+            _question_columns(numbers)
         values, found = _split_columns(numbers, box_format)
     except InputError as error:
         return BoxRows(origin, numbers[:, :4], problem=str(error))
@@ -102,23 +101,19 @@ def _split_columns(numbers: Floats, box_format: str | None) -> tuple[Floats, dic
     return numbers[:, :4], found
 
 
-def _label_may_be_a_corner(columns: Mapping[str, Any]) -> bool:
-    """Whether the label was only taken for one because it is the last number of an unscored row."""
-    labels = columns.get("label", ())
-    is_numeric = all(str(label).replace(".", "", 1).isdecimal() for label in labels)
-    return "label" in columns and "score" not in columns and is_numeric
+def starts_with_score(numbers: Floats) -> bool:
+    """Whether rows are a score and then a box.
+
+    A box or two at the image's edge also start in 0-1, so in so few rows the box must follow.
+    """
+    is_box = (numbers[:, 3:5] >= numbers[:, 1:3]).all()
+    return _are_scores(numbers[:, 0]) and bool(is_box or len(numbers) > 2)
 
 
-def _question_columns(numbers: Floats, is_label_doubtful: bool) -> None:
+def _question_columns(numbers: Floats) -> None:
     """A box, a score and a label, unless the first columns could as well be something else."""
-    width = numbers.shape[1]
-    has_doubt = width in (5, 6) or (width == 4 and is_label_doubtful)
-    if not has_doubt or not len(numbers) or not np.isfinite(numbers).all():
-        return
-    first, second = numbers[:, 0], numbers[:, 1]
-    if width == 4:
-        if _are_scores(first) and (numbers[:, 1:] > 1).any():
-            raise InputError("a score seems to come before the box; add a header that names them")
+    width, first = numbers.shape[1], numbers[:, 0]
+    if width not in (5, 6) or not np.isfinite(numbers).all():
         return
     if _are_indices(first) and are_shares(numbers[:, 1:5]):
         other = ", or class-score-yolo if the score comes second" if width == 6 else ""
@@ -128,7 +123,7 @@ def _question_columns(numbers: Floats, is_label_doubtful: bool) -> None:
         )
     if ((numbers[:, 4] >= 0) & (numbers[:, 4] <= 1)).all():
         return
-    if _are_scores(first) or _are_scores(second):
+    if starts_with_score(numbers) or (width == 6 and starts_with_score(numbers[:, 1:])):
         mend = "name the columns, as in score,x1,y1,x2,y2"
         if width == 6 and _are_indices(first):
             mend = "pass `box_format='class-score-xyxy'`, or name the columns"

@@ -7,9 +7,9 @@ import numpy as np
 
 from roicli.errors import InputError
 from roicli.reading.boxes.fields import first_spellings
-from roicli.reading.boxes.matrices import bare_file, bare_rows
+from roicli.reading.boxes.matrices import bare_file, bare_rows, starts_with_score
 from roicli.reading.boxes.opening import Content
-from roicli.reading.boxes.rows import BoxFile, BoxRows
+from roicli.reading.boxes.rows import BoxFile, BoxRows, are_shares
 from roicli.reading.boxes.tables import Row, Table
 from roicli.reading.boxes.text import as_label, as_number, as_text, may_be_stem
 from roicli.reading.names import is_image_name
@@ -59,6 +59,8 @@ def _from_text(rows: list[Row], origin: str, box_format: str | None) -> BoxFile:
             f"{origin}: line {rows[0].line}: is {first[0]!r:.40} an image or a label? "
             "Add a header such as label,x1,y1,x2,y2"
         )
+    if keyed and labelled and not box_format:
+        _question_label(rows, origin)
     groups: dict[str, dict[str, Any]] = defaultdict(lambda: {"matrix": [], "lines": []})
     spelling = first_spellings()
     for row in rows:
@@ -81,3 +83,15 @@ def _from_text(rows: list[Row], origin: str, box_format: str | None) -> BoxFile:
             for image, group in groups.items()
         }
     )
+
+
+def _question_label(rows: list[Row], origin: str) -> None:
+    """After an image's name, a box and a class may really be a score and a box."""
+    found = [Row(line, cells[1:]).numbers() for line, cells in rows if len(cells) == 6]
+    if found and None not in found:
+        numbers = np.array(found)
+        if starts_with_score(numbers) and not are_shares(numbers[:, :4]):
+            raise InputError(
+                f"{origin}: a score seems to come before the box; add a header that names the "
+                "columns, such as image,score,x1,y1,x2,y2"
+            )

@@ -1,5 +1,6 @@
 """Lines of `label score x1 y1 x2 y2`, where the label is a word."""
 
+import re
 from dataclasses import replace
 
 from roicli.errors import InputError
@@ -11,6 +12,8 @@ from roicli.reading.boxes.shapes import ShapeError
 from roicli.reading.boxes.tables import Row
 from roicli.reading.boxes.text import may_be_stem
 
+_NUMBERED = re.compile(r"\d{3}")  # as images are, and classes seldom
+
 
 def claims(file: Content) -> bool:
     """The number after the word must be a score, or it could be `stem x1 y1 x2 y2 class`."""
@@ -20,15 +23,18 @@ def claims(file: Content) -> bool:
     if (file.box_format or "").startswith("class-score-"):
         return True
     found = [row.label_and_numbers() for row in table.rows if _fits(row)]
-    may_be_stems = all(
-        own[4].is_integer() and (max(own[:4]) <= 1 or (own[0].is_integer() and may_be_stem(word)))
-        for word, own in found
-    )
-    return all(0 <= own[0] <= 1 for _, own in found) and not may_be_stems
+    are_scores = all(0 <= numbers[0] <= 1 for _, numbers in found)
+    return are_scores and not all(_may_end_in_class(*row) for row in found)
 
 
 def read(file: Content) -> BoxFile:
     rows, asked = file.data.rows, file.box_format
+    words = [row.label_and_numbers()[0] for row in rows]
+    if not (asked or "").startswith("class-score-") and all(map(_NUMBERED.search, words)):
+        raise InputError(  # VOC's results have a file for each class, and an image in each row
+            f"{file.origin}: is {words[0]!r:.40} an image or a label? Add a header such as image "
+            "score x1 y1 x2 y2, or pass `box_format='class-score-xyxy'` if it is a label"
+        )
     box_format = (asked or "xyxy").removeprefix("class-score-")
     found = shape_rows(rows, _item, file.origin, box_format, [row.line for row in rows])
     if are_shares(found.values) and asked != "class-score-yolo":
@@ -37,6 +43,12 @@ def read(file: Content) -> BoxFile:
             "`box_format='class-score-yolo'`, or name the columns in a header line"
         )
     return BoxFile(replace(found, certain=bool(asked)))
+
+
+def _may_end_in_class(word: str, numbers: list[float]) -> bool:
+    first, _, top, _, last = numbers
+    is_edge = first.is_integer() and (may_be_stem(word) or last < top)
+    return last.is_integer() and (is_edge or max(numbers[:4]) <= 1)
 
 
 def _fits(row: Row) -> bool:
