@@ -93,9 +93,15 @@ def _names(places: list[str]) -> tuple[list[str], dict[str, str]]:
     """The shortest names that tell the images apart, and the names that uploads were stored under.
 
     The folders are the server's, and it puts eight random digits before an uploaded file's name.
+    Elsewhere, eight decimal digits are a date.
     """
     stored = {place: PureWindowsPath(place).name for place in places}
-    own = {place: _UPLOAD_PREFIX.sub("", name) for place, name in stored.items()}
+    own = {
+        place: name
+        if name[:8].isdigit() and "upload/" not in place
+        else _UPLOAD_PREFIX.sub("", name)
+        for place, name in stored.items()
+    }
     names = {place: place for place in places}
     for shorter in (stored, own):
         counts = Counter(shorter.values())
