@@ -13,7 +13,8 @@ from roicli.reading.boxes.text import read_text
 from roicli.reading.names import CLASS_LIST
 
 CONFIG_NAMES = ("data.yaml", "data.yml", "dataset.yaml")
-CLASS_LIST_NAMES = (CLASS_LIST, "obj.names")
+CLASS_LIST_NAMES = (CLASS_LIST, "obj.names", "_darknet.labels")
+_LARGEST_CONFIG = 1 << 20  # bytes; 20,000 classes take half of it
 _NULLS = ("", "~", "null", "Null", "NULL", "None")
 
 
@@ -52,16 +53,27 @@ def read_config(path: Path) -> YoloProject:
         raise InputError(f"{path}: expected YAML with `names`, and `train` or `val`") from error
 
 
+def config_in(folder: Path) -> Path | None:
+    """The folder's data.yaml, or its only other YAML file that names classes."""
+    found = [path for path in folder.glob("*.y*ml") if _names_classes(path)]
+    usual = [folder / name for name in CONFIG_NAMES if folder / name in found]
+    return next(iter(usual), found[0] if len(found) == 1 else None)
+
+
 def project_around(folder: Path) -> YoloProject | None:
     """That of `folder` or the two above it, which reaches from labels/val and val/labels."""
     folder = folder.resolve()
     places = [folder, *folder.parents[:2]]
     scores_last = (folder / CLASS_LIST).is_file()
-    for path in (place / name for place in places for name in CONFIG_NAMES):
-        try:
-            if "names" in (project := read_config(path)).config:
-                return replace(project, scores_last=scores_last)
-        except (OSError, InputError):  # not there, or another program's
-            continue
+    if config := next(filter(None, map(config_in, places)), None):
+        return replace(read_config(config), scores_last=scores_last)
     has_list = any((place / name).is_file() for place in places for name in CLASS_LIST_NAMES)
     return YoloProject(scores_last=scores_last) if has_list else None
+
+
+def _names_classes(path: Path) -> bool:
+    try:
+        is_small = path.is_file() and path.stat().st_size < _LARGEST_CONFIG
+        return is_small and "names" in read_config(path).config
+    except (OSError, InputError):  # another program's
+        return False

@@ -2,9 +2,10 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from roicli.choices import BACKGROUND
 from roicli.errors import InputError, UsageError
@@ -124,7 +125,7 @@ def _folders(path: Path, split: str) -> Iterator[Path]:
 
 def _locate(file: BoxFile, path: Path) -> dict[str, Path]:
     """Each image's path, all in one folder: train/1.jpg and val/1.jpg are different photos."""
-    aliases = {name: alias for alias, name in file.aliases.items()}
+    aliases = _moved(file, path.parent) | {name: alias for alias, name in file.aliases.items()}
 
     def find(folder: Path, name: str) -> Path:
         if name in aliases and (folder / aliases[name]).is_file():
@@ -139,6 +140,20 @@ def _locate(file: BoxFile, path: Path) -> dict[str, Path]:
         folder = max(folders, key=lambda own: sum(find(own, n).is_file() for n in names[:50]))
         found |= {name: find(folder, name) for name in names}
     return found
+
+
+def _moved(file: BoxFile, folder: Path) -> dict[str, str]:
+    """The file's name in each path of the labeller's machine, if no other image has that name."""
+    paths = {name: PureWindowsPath(name) for name in file.by_image}
+    counts = Counter(path.name for path in paths.values())
+    return {
+        name: path.name
+        for name, path in paths.items()
+        if (path.anchor or path.parts[:2] == ("..", "..")) and counts[path.name] == 1
+        if not any(
+            os.path.exists(base / plain_path(name)) for base in (folder, folder.parent, Path())
+        )
+    }
 
 
 def _numbered_images(rows: BoxRows, path: Path) -> Listing:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from roicli.errors import UsageError
-from roicli.reading.boxes.yolo_project import CONFIG_NAMES
+from roicli.reading.boxes.yolo_project import CONFIG_NAMES, config_in
 from roicli.reading.datasets import collected, paired, yolo
 from roicli.reading.datasets.listing import (
     Listing,
@@ -38,6 +38,8 @@ def list_split(data: Path, request: Request) -> Listing:
             return _from_file(next(iter(files.values())), request)
         chosen = request.choose(data, files)
         return merged([collected.list_file(files[name], whole) for name in chosen], data)
+    if (config := config_in(data)) and yolo.has_label_files(data):
+        return yolo.with_config(config, request)
     folders = subfolders(data)
     if splits := [path.name for path in folders if split_word(path.name)]:
         chosen = request.choose(data, splits)

@@ -41,8 +41,11 @@ def class_list(root: Path) -> Path | None:
     """The list of classes in `root` or its labels/, if the images have YOLO's label files."""
     labels = child(root, "labels")
     path = child(root, *CLASS_LIST_NAMES) or (labels and child(labels, *CLASS_LIST_NAMES))
-    is_labelled = path and any(map(_label_finder(), islice(images_under(root), 200)))
-    return path if is_labelled else None
+    return path if path and has_label_files(root) else None
+
+
+def has_label_files(root: Path) -> bool:
+    return any(map(_label_finder(), islice(images_under(root), 200)))
 
 
 def with_class_list(root: Path, path: Path, request: Request) -> Listing:
