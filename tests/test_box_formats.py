@@ -569,3 +569,99 @@ def test_a_garbled_field_is_a_message_and_never_a_crash(export):
         except (InputError, UsageError):
             refused += 1
     assert refused > 10
+
+
+BOX = [100, 50, 180, 150]
+PREDICTION = named(centred(BOX)) | {"confidence": 0.9, "class": "dog", "class_id": 1}
+ANSWER = {"image": {"width": WIDTH, "height": HEIGHT}, "predictions": [PREDICTION]}
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        [PREDICTION],
+        [{"count": 1, "predictions": ANSWER}],
+        [{"found": ANSWER}],
+        {"model_predictions": ANSWER},
+        {"outputs": [{"predictions": ANSWER}], "profiler_trace": []},
+    ],
+)
+def test_roboflows_workflows_and_lists_are_one_images_centres(document):
+    rows = read_box_file(write("a.json", json.dumps(document))).single
+    assert rows.in_pixels(WIDTH, HEIGHT).tolist() == [BOX]
+
+
+def test_a_list_like_roboflows_may_be_said_to_hold_corners():
+    assert boxes_of("a.json", [PREDICTION], "xywh") == [[140, 100, 220, 200]]
+
+
+def test_roboflows_answer_finds_its_image_on_another_machine():
+    def entries(path):
+        answer = {"predictions": [PREDICTION | {"image_path": path}]}
+        return list(read_box_file(write("a.json", json.dumps(answer))).by_image)
+
+    assert entries("C:\\Users\\me\\a.png") == ["a.png"]
+    assert entries(photo("train/a.png").as_posix()) == ["train/a.png"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "box"),
+    [
+        ("a.csv", "a.jpg,0.5,20,110,120,3", [0.5, 20, 110, 120]),
+        ("a.txt", "0.5 20 110 120 3", [0.5, 20, 110, 120]),
+        ("a.txt", "10 0.5 110 120 3.5", [10, 0.5, 110, 120]),
+        ("a.txt", "10 0.5 110 120 3.5 1", [10, 0.5, 110, 120]),
+        ("a.json", {"boxes": [[0.5, 20, 110, 120]], "labels": [300]}, [0.5, 20, 110, 120]),
+        ("a.csv", "x1,y1,x2,y2,angle\n100,50,180,150,front", BOX),
+        ("a.csv", " ,Area,X,Y,BX,BY,Width,Height\n1,7000,140,100,100,50,80,100", BOX),
+        ("a.csv", "label,x1,y1,x2,y2\ndate,1,2,30,40\ntotal,100,50,180,150", BOX),
+    ],
+)
+def test_ordinary_boxes_that_resemble_a_fault_are_read(name, content, box):
+    assert boxes_of(name, content)[-1] == box
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("street 0 20 110 120 3", "an image or a label"),
+        ("2008_000001 0.9 10.0 20.0 110.0 120.0", "an image or a label"),
+        ("label,x1,y1,x2,y2\na,1,2,30,40\nb,1,2,30,40\ntotal,2,4,60,80", "total"),
+        ("0.9 10 100 200 50\n0.8 10 100 200 50\n0.7 10 100 200 50", "score seems"),
+    ],
+)
+def test_faults_that_resemble_ordinary_boxes_are_refused(content, message):
+    with pytest.raises(InputError, match=message):
+        boxes_of("a.txt", content)
+
+
+def test_an_empty_polygon_does_not_fail_a_coco_image():
+    entries = [{"image_id": 1, "bbox": [0, 0, side, side], "segmentation": [[]]} for side in (0, 9)]
+    assert boxes_of("a.json", coco_file(annotations=entries)) == [[0, 0, 0, 0], [0, 0, 9, 9]]
+
+
+def test_a_date_is_not_label_studios_prefix():
+    places = ["/data/local-files/?d=x/20240101-a.png", "/data/upload/1/20240101-b.png"]
+    tasks = [{"data": {"image": place}, "annotations": [{"result": []}]} for place in places]
+    file = read_box_file(write("a.json", json.dumps(tasks)))
+    assert list(file.by_image) == ["20240101-a.png", "b.png"]
+
+
+def test_a_yolo_projects_yaml_may_have_any_name():
+    photo("d/images/val/a.png", WIDTH, HEIGHT)
+    write("d/labels/val/a.txt", lines([[0, *shares(centred(BOX)), 0.1, 0.1, 0.9, 0.9]]))
+    write("d/dog-pose.yaml", "val: images/val\nkpt_shape: [2, 2]\nnames: [dog]")
+    write("d/compose.yaml", "services: {}")
+    dataset = load_dataset(Path("d"), "val", ())
+    assert (dataset.classes, dataset.examples[0].boxes.round(6).tolist()) == (("dog",), [BOX])
+    (item,) = Sources(["d/images"], None, Path("d/labels"), "yolo").inputs()
+    assert item.rows.in_pixels(WIDTH, HEIGHT).round(6).tolist() == [BOX]
+
+
+@pytest.mark.parametrize(
+    "name", ["../../../media/upload/1/a.png", "/media/1/a.png", "C:\\x\\a.png"]
+)
+def test_a_dataset_finds_images_that_it_names_by_another_machines_paths(name):
+    image = photo("d/images/a.png")
+    write("d/result.json", json.dumps(coco_file(images=[{"id": 1, "file_name": name}])))
+    assert load_dataset(Path("d"), None, ()).photos[0].samefile(image)

@@ -25,6 +25,7 @@ _NAMES = (
     ("xyxy", "minx miny maxx maxy"),
     ("xyxy", "left top right bottom"),
     ("xyxy", "xtl ytl xbr ybr"),
+    ("xywh", "bx by width height"),  # ImageJ's, beside which X and Y are the centroid
     *(
         (box_format, f"{start} {size}")
         for size in ("w h", "width height")

@@ -222,7 +222,9 @@ def _is_box(box: Any) -> bool:
 def _refuse_rotation(angles: list[Any], lines: Lines) -> None:
     """Tools differ in its unit, its direction and the point that the box turns about."""
     for row, angle in enumerate(angles):
-        if angle is not None and as_number(str(plain_value(angle))) != 0:
+        text = str(plain_value(angle))
+        # A word such as "front" is the camera's angle.
+        if re.search(r"\d", text) and as_number(text) != 0:
             raise InputError(
                 f"{row_name(row, lines)} is rotated by {angle!s:.20}; give the upright box around "
                 "it, or rename the field if it means something else"

@@ -11,7 +11,7 @@ from itertools import chain, islice, takewhile
 from typing import NamedTuple
 
 from roicli.errors import InputError
-from roicli.reading.boxes.fields import COORDINATES, find_layout, plain_name
+from roicli.reading.boxes.fields import COORDINATES, EXTRA_FIELDS, find_layout, plain_name
 from roicli.reading.boxes.text import as_number, count_numbers
 from roicli.reading.names import is_image_name
 
@@ -133,7 +133,7 @@ def _table(rows: list[Row], separator: str, origin: str) -> Table:
     while rows and not any(cells[0] for _, cells in rows):  # an empty first column
         rows = [Row(line, cells[1:]) for line, cells in rows]
     _refuse_thousands(rows, separator, origin)
-    if rows and plain_name(rows[-1].cells[0]) in ("total", "totals", "sum", "average", "mean"):
+    if rows and _ends_in_total(rows):
         raise InputError(
             f"{origin}: line {rows[-1].line} looks like a spreadsheet's total; delete it"
         )
@@ -156,6 +156,24 @@ def _table(rows: list[Row], separator: str, origin: str) -> Table:
     if _uncommented(rows, separator, starts_with_number=True):
         raise InputError(f"{origin}: {NO_BOXES}")
     return Table([])
+
+
+def _ends_in_total(rows: list[Row]) -> bool:
+    """In a column of labels, as of a receipt's fields, the numbers must bear the word out."""
+    *above, (_, last) = rows
+    if plain_name(last[0]) not in ("total", "totals", "sum", "average", "mean"):
+        return False
+    header = next(filter(None, map(_header, above)), [""])
+    if header[0] not in EXTRA_FIELDS["label"] or count_numbers(last) < 4:
+        return True
+
+    def sums_up(column: int) -> bool:
+        cells = (cell for row in above for cell in row.cells[column : column + 1])
+        numbers = [number for cell in cells if (number := as_number(cell)) is not None]
+        stated = as_number(last[column]) or 0
+        return bool(numbers) and any(abs(sum(numbers) / n - stated) < 1 for n in (1, len(numbers)))
+
+    return all(sums_up(at) for at, name in enumerate(header[: len(last)]) if name in COORDINATES)
 
 
 def _uncommented(rows: list[Row], separator: str, starts_with_number: bool) -> list[Row]:

@@ -64,7 +64,7 @@ def _refuse_repeats(values: Iterable[Any], what: str, origin: str) -> None:
 
 def _item(entry: Json) -> Item:
     item, box, attributes = plain_keys(entry), entry.get("bbox"), entry.get("attributes")
-    if entry.get("segmentation") and not (box and any(box)):
+    if any(entry.get("segmentation") or ()) and not (box and any(box)):
         item["bbox"] = _with_size(_around_mask(entry["segmentation"]))
     elif isinstance(attributes, dict) and attributes.get("rotation"):  # CVAT's, about the centre
         x, y, width, height = entry["bbox"]
