@@ -361,3 +361,10 @@ def test_a_path_on_another_drive_stays_absolute(monkeypatch):
         patch.setattr(os, "path", ntpath)
         found = [portable_path(path, "C:/out") for path in ("C:/photos", "D:/photos")]
     assert found == ["..\\photos", "D:\\photos"]
+
+
+@pytest.mark.parametrize("name", ["found", "found.txt"])
+def test_an_output_without_a_formats_suffix_is_jsonl(detect, name):
+    expected = detect(photo("a.jpg")).out
+    assert detect("a.jpg", "-o", name).code == 0
+    assert Path(name).read_text() == expected

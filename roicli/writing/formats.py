@@ -93,7 +93,7 @@ FEATURE_FORMATS: list[Format[dict[str, Array]]] = [
 def choose_format(formats: list[Format[Any]], name: str | None, output: Path | None) -> Format[Any]:
     """The format called `name`, else the one that the output's suffix selects, else the first."""
     if name is None:
-        suffix = output and output.suffix.lower()
+        suffix = (output and output.suffix.lower()) or None  # a table has no suffix either
         return next((f for f in formats if f.suffix == suffix and not f.image_file), formats[0])
     for option in formats:
         if option.name == name.lower():
