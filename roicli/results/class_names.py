@@ -44,21 +44,25 @@ def match_classes(
     `class_map` renames a class on whichever side has it. Giving several classes one name merges
     them.
     """
-    of_predicted = {name: class_map.get(name, name) for name in predicted}
     of_labelled = {name: class_map.get(name, name) for name in labelled}
-    sources, targets = set(of_predicted.values()), set(of_labelled.values())
+    targets = set(of_labelled.values())
+    # A label that the detector itself spells so needs no other spelling.
+    unmatched = {plain_name(name): name for name in targets.difference(predicted)}
+
+    def as_labelled(name: str) -> str:
+        spelling = _OTHER_SPELLING.get(plain_name(name), "")
+        return name if name in targets else unmatched.get(spelling, name)
+
+    of_predicted = {name: as_labelled(class_map.get(name, name)) for name in predicted}
+    sources = set(of_predicted.values())
     for old, new in class_map.items():
         if old not in predicted and old not in labelled:
             raise UsageError(f"`class_map=`: neither the detector nor the labels have {old!r}")
         if class_map.get(new, new) != new:
             raise UsageError(f"`class_map=` has {new!r} both as a new name and as an old one")
-        if new not in sources or new not in targets:
-            side = "the labels" if new in sources else "the detector"
+        if as_labelled(new) not in sources & targets:
+            side = "the detector" if new in targets else "the labels"
             raise UsageError(
                 f"`class_map=` turns {old!r} into {new!r}, which is no class of {side}"
             )
-    unmatched = {name.casefold().replace("_", " "): name for name in targets - sources}
-    for name in sources - targets:
-        spelling = _OTHER_SPELLING.get(name.casefold().replace("_", " "), "")
-        of_predicted[name] = unmatched.get(spelling, name)
     return of_predicted, of_labelled
