@@ -21,6 +21,7 @@ from roicli.prompting.named import NamedImage, Namer
 from roicli.prompting.names import Names
 from roicli.prompting.prompt import Prompt, as_prompt
 from roicli.reading.images import ImageSource, Photo, read_image, snapshot
+from roicli.reading.pages import each_picture
 from roicli.reading.sources import images_under
 from roicli.results.scored import Scored
 from roicli.results.types import Features, Proposals, Result
@@ -135,7 +136,7 @@ class Detector:
         if isinstance(images, str | os.PathLike):
             if not Path(images).is_dir():
                 raise UsageError(f"{images} is not a directory; for one image, use detect")
-            images = images_under(Path(images))
+            images = each_picture(images_under(Path(images)))
 
         def detect(numbered: tuple[int, ImageSource]) -> Result:
             index, image = numbered

@@ -135,6 +135,11 @@ def test_detect_many_takes_a_frame_buffer_that_is_filled_again(detector, kind, m
         assert np.mean(np.asarray(result.plot()) == np.asarray(expected.plot())) > 0.99
 
 
+def test_detect_many_gives_a_result_for_each_page_in_a_directory(detector):
+    photo("d/a.tif", 100, save_all=True, append_images=[picture(80)]), photo("d/b.png", 60)
+    assert [result.width for result in detector.detect_many("d")] == [100, 80, 60]
+
+
 def test_detect_many_takes_a_directory_and_names_what_it_cannot_read(detector, photos):
     assert [result.image for result in detector.detect_many("d")] == [
         Path(name).absolute() for name in photos

@@ -1,7 +1,7 @@
 """The pages of a TIFF file and the frames of an animation, read as a video's frames are."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count, islice
 from pathlib import Path
 
@@ -47,6 +47,21 @@ def read_pages(source: Path | bytes, every: int = 1) -> Iterator[Frame]:
                     yield Frame(number, time, file.read_page())
                 except InputError as error:
                     yield Frame(number, time, error=str(error))
+
+
+def each_picture(paths: Iterable[Path]) -> Iterator[Path | Image.Image]:
+    """The files, with each page in place of a file that has several."""
+    for path in paths:
+        if not has_pages(path):
+            yield path
+            continue
+        try:
+            for page in read_pages(path):
+                if page.image is None:
+                    raise InputError(f"page {page.number}: {page.error}")
+                yield page.image
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from error
 
 
 def _may_have_pages(path: Path) -> bool:
