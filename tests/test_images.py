@@ -161,8 +161,17 @@ def test_unreadable_exif_turns_nothing(suffix):
 
 
 @pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
-@pytest.mark.parametrize("mode", ["L", "RGB", "RGBA"])
-@pytest.mark.parametrize("name", ["x.png", "x.tif", "plain.tif"])
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [
+        *(
+            (name, mode)
+            for name in ("x.png", "x.tif", "plain.tif")
+            for mode in ("L", "RGB", "RGBA")
+        ),
+        ("x.ppm", "RGB"),
+    ],
+)
 def test_any_depth_in_a_16_bit_file_is_the_8_bit_picture(name, mode, bits):
     image = picture().convert(mode)
     values = np.rint(np.asarray(image) / 255 * (2**bits - 1)).astype(np.uint16)
@@ -292,3 +301,10 @@ assert warnings.filters == filters and not ImageFile.LOAD_TRUNCATED_IMAGES
 assert "HEIF" not in Image.OPEN and "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_maps_mark_for_no_data_is_black():
+    values = np.full((50, 50), 0.2, np.float32)
+    values[0, 0] = np.finfo(np.float32).min
+    assert pixels(values)[0, :2, 0].tolist() == [0, 51]

@@ -252,6 +252,9 @@ def _open(stream: IO[bytes]) -> ImageFile.ImageFile:
         stream.seek(0)
         image = require("pillow_heif", "heic", InputError).HeifImageFile(stream)
     check_size(*image.size)
+    if [(tile.codec_name, tile.args) for tile in image.tile] == [("ppm", ("RGB", 65535))]:
+        # A 16-bit PPM, which Pillow would scale to 8 bits whatever its depth.
+        image.tile = [image.tile[0]._replace(codec_name="raw", args="RGB;16B")]
     return image
 
 

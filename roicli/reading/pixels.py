@@ -73,8 +73,10 @@ def to_8_bit(values: Values) -> Values:
     if values.dtype == np.uint8:
         return values
     scaled = values.astype(np.float32)
-    scaled *= 255 / _white(scaled, has_fractions=values.dtype.kind in "fb")
-    return np.rint(scaled, out=scaled).clip(0, 255, out=scaled).astype(np.uint8)
+    white = _white(scaled, has_fractions=values.dtype.kind in "fb")
+    scaled.clip(0, white, out=scaled)  # first, as a map's mark for "no data" would overflow
+    scaled *= 255 / white
+    return np.rint(scaled, out=scaled).astype(np.uint8)
 
 
 def _white(values: Values, has_fractions: bool) -> float:
