@@ -43,7 +43,8 @@ Shape = TypeVar("Shape")
 Lines = list[int] | None
 
 BOX_MODES = {0: "xyxy", 1: "xywh"}  # detectron2's bbox_mode
-_FALSE = re.compile(r"false|no?|f|[0.,]*|-1", re.IGNORECASE)  # Open Images' -1 is "not known"
+# With what Open Images, R and Python write for "not known".
+_FALSE = re.compile(r"false|no?|f|[0.,]*|-1(\.0)?|n/?a|nan|none|null", re.IGNORECASE)
 
 
 def plain_objects(entries: Sequence[Any], origin: str) -> list[dict[str, Any]]:
@@ -282,4 +283,5 @@ def _extras(items: Sequence[Item], present: set[str]) -> dict[str, list[Any] | N
 
 
 def _is_set(flag: Any) -> bool:
-    return not _FALSE.fullmatch(flag) if isinstance(flag, str) else bool(plain_value(flag))
+    value = plain_value(flag)
+    return bool(value) and not _FALSE.fullmatch(str(value))

@@ -9,7 +9,7 @@ from roicli.reading.boxes.items import shape_rows
 from roicli.reading.boxes.opening import Content
 from roicli.reading.boxes.rows import BoxFile, BoxRows, by_name
 from roicli.reading.boxes.shapes import Box, ShapeError, around, ellipse, turned, without_area
-from roicli.reading.boxes.text import as_label
+from roicli.reading.boxes.text import as_label, as_number
 
 _CUBOID_CORNERS = [f"{corner}{face}" for face in "12" for corner in ("tl", "bl", "tr", "br")]
 
@@ -54,7 +54,7 @@ def _item(pair: tuple[Element, Element]) -> Item:
     item = {flag: own.get(flag) for flag in ("difficult", "iscrowd", "ignore", "ignored")} | {
         "box": _box(shape),
         "label": shape.get("label") or parent.attrib["label"],
-        "score": float(score) if score else None,
+        "score": as_number(score or ""),  # a labeller's confidence may be a word
     }
     if parent.tag == "track":
         return item | {"frame": shape.attrib["frame"], "id": as_label(parent.attrib["id"])}

@@ -38,18 +38,18 @@ def _class_names(path: Path) -> dict[int, str]:
 
 def _item(row: Row, names: dict[int, str], file: Content) -> Item:
     numbers = row.numbers() or []
-    if len(numbers) < 7 or not (numbers[0].is_integer() and numbers[1].is_integer()):
+    if len(numbers) < 6 or not (numbers[0].is_integer() and numbers[1].is_integer()):
         raise InputError(
             f"{file.origin}: line {row.line} is not frame,id,x,y,w,h,score, as "
             f"`box_format='mot'` is: {row}"
         )
     has_class = len(numbers) in (8, 9) and numbers[7] >= 0 and numbers[7].is_integer()
-    are_labels = file.use == "labels"
+    are_labels, seventh = file.use == "labels", numbers[6] if len(numbers) > 6 else None
     return {
         "frame": int(numbers[0]),
         "id": int(numbers[1]) if numbers[1] >= 0 else None,
         "box": numbers[2:6],
         "label": names.get(int(numbers[7]), int(numbers[7])) if has_class else None,
-        "score": None if are_labels else numbers[6],
-        "ignore": are_labels and numbers[6] == 0,
+        "score": None if are_labels else seventh,
+        "ignore": are_labels and seventh == 0,
     }
