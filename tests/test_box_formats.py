@@ -665,3 +665,25 @@ def test_a_dataset_finds_images_that_it_names_by_another_machines_paths(name):
     image = photo("d/images/a.png")
     write("d/result.json", json.dumps(coco_file(images=[{"id": 1, "file_name": name}])))
     assert load_dataset(Path("d"), None, ()).photos[0].samefile(image)
+
+
+def test_an_upload_is_found_under_its_name_with_spaces():
+    image = photo("d/my photo (1).png", WIDTH, HEIGHT)
+    (entry,) = task(studio_result(RECTANGLE))
+    entry["data"]["image"] = "/data/upload/1/b8c2e0a4-my_photo_1.png"
+    labels = write("d/tasks.json", json.dumps([entry]))
+    assert load_dataset(labels, None, ()).photos == [image]
+    (item,) = Sources(["d"], None, labels).inputs()
+    assert item.rows.in_pixels(WIDTH, HEIGHT).tolist() == [[0, 0, 50, 50]]
+
+
+@pytest.mark.parametrize("unknown", ["NA", "nan", "None", "-1.0"])
+def test_a_flag_that_is_not_known_is_not_set(unknown):
+    rows = rows_of("a.csv", f"x1,y1,x2,y2,ignore\n1,2,30,40,{unknown}\n1,2,30,40,TRUE")
+    assert rows.extras == [{}, {"ignore": True}]
+
+
+def test_a_score_may_be_a_word_in_cvat_and_missing_in_mot():
+    box = '<box label="a" xtl="1" ytl="2" xbr="30" ybr="40">'
+    xml = cvat_file(cvat_image(f'{box}<attribute name="confidence">high</attribute></box>'))
+    assert boxes_of("a.xml", xml) == boxes_of("a.txt", "1,7,2,3,29,38", "mot") == [[1, 2, 30, 40]]

@@ -49,3 +49,8 @@ def frame_in_name(image: PurePath) -> int | None:
 
 def spellings(suffix: str) -> tuple[str, ...]:
     return suffix, suffix.upper(), suffix.title()
+
+
+def as_uploaded(name: str) -> str:
+    """What Label Studio's server keeps of a file's name: `a (1).jpg` becomes `a_1.jpg`."""
+    return re.sub(r"[^-\w.]", "", name.strip().replace(" ", "_"))

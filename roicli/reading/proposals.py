@@ -241,7 +241,7 @@ def own_rows(file: BoxFile, path: Path, image: Path, relative: PurePath) -> BoxR
 
 
 def _matcher(file: BoxFile, path: Path) -> ImageMatcher:
-    return ImageMatcher([*file.by_image, *file.aliases], str(path), path.parent)
+    return ImageMatcher([*file.by_image, *file.aliases], str(path), path.parent, bool(file.aliases))
 
 
 def _box_stems(directory: Path) -> set[str] | None:

@@ -7,17 +7,22 @@ from collections.abc import Iterable
 from pathlib import Path, PurePath, PureWindowsPath
 
 from roicli.errors import InputError
-from roicli.reading.names import image_id, is_image_name, is_video_name
+from roicli.reading.names import as_uploaded, image_id, is_image_name, is_video_name
 
 Parts = tuple[str, ...]
 _SAME_FILE, _SAME_RELATIVE_NAME, _SAME_ENDING = range(3)
 
 
 class ImageMatcher:
-    """A name is a path from the working directory or `base`, the end of one, a stem or an id."""
+    """A name is a path from the working directory or `base`, the end of one, a stem or an id.
 
-    def __init__(self, names: Iterable[str], origin: str, base: Path) -> None:
-        self._origin = origin
+    The names of `uploads` have lost their spaces and punctuation.
+    """
+
+    def __init__(
+        self, names: Iterable[str], origin: str, base: Path, uploads: bool = False
+    ) -> None:
+        self._origin, self._uploads = origin, uploads
         self._by_file: dict[str, list[str]] = defaultdict(list)
         self._files: dict[str, list[str]] = {}
         self._by_parts: dict[Parts, list[str]] = defaultdict(list)
@@ -43,6 +48,8 @@ class ImageMatcher:
         if name is None:
             name, length = self._longest_match(PurePath(file))
             rank = _SAME_RELATIVE_NAME if length == len(relative.parts) else _SAME_ENDING
+        if name is None and self._uploads:
+            name, _ = self._longest_match(PurePath(as_uploaded(image.name)))
         if name is None or (rank != _SAME_FILE and self._names_another_photo(name, file)):
             return None
         best, files = self._claims.get(name, (rank, []))

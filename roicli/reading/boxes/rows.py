@@ -190,8 +190,8 @@ class BoxFile:
     """Exactly one of: `single`, for one image or video; `by_image`; `in_order`, for each input.
 
     A `sparse` file cannot list an image that has no boxes. With `has_ids`, images may go by
-    COCO's numbers for them. `aliases` are other names for the images, and `splits` the split that
-    each is in.
+    COCO's numbers for them. `aliases` are the names that a server stored uploads under, and
+    `splits` the split that each image is in.
     """
 
     single: BoxRows | None = None

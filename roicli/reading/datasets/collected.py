@@ -1,8 +1,9 @@
 """Datasets whose labels are all in one file, such as COCO's, CVAT's or a table."""
 
+import functools
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
@@ -21,7 +22,7 @@ from roicli.reading.datasets.listing import (
     split_word,
     subfolders,
 )
-from roicli.reading.names import frame_in_name, is_image_name, plain_path
+from roicli.reading.names import as_uploaded, frame_in_name, is_image_name, plain_path
 
 _IMAGE = rb"\.(jpe?g|png|bmp|tiff?|webp)"
 _TABLE_OF_IMAGES = re.compile(
@@ -127,10 +128,19 @@ def _locate(file: BoxFile, path: Path) -> dict[str, Path]:
     """Each image's path, all in one folder: train/1.jpg and val/1.jpg are different photos."""
     aliases = _moved(file, path.parent) | {name: alias for alias, name in file.aliases.items()}
 
+    @functools.cache
+    def originals(folder: Path) -> dict[str, list[Path]]:
+        by_upload = defaultdict(list)
+        for image in folder.iterdir():
+            by_upload[as_uploaded(image.name)].append(image)
+        return by_upload
+
     def find(folder: Path, name: str) -> Path:
         if name in aliases and (folder / aliases[name]).is_file():
             return folder / aliases[name]
         image = folder / plain_path(name)
+        if file.aliases and not image.is_file() and len(own := originals(folder)[name]) == 1:
+            return own[0]
         return image if is_image_name(name) or image.is_file() else find_image([folder], name)
 
     found: dict[str, Path] = {}
