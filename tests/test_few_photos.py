@@ -14,7 +14,7 @@ from roicli.model.storage import load_weights, save_weights
 from roicli.model.weights import Factor
 from roicli.reading.datasets.load import load_dataset
 from roicli.speed.compress import truncate_head
-from roicli.training import classifier, plan
+from roicli.training import background, classifier, few_photos
 from roicli.training.adapt import adapt
 from roicli.training.background import background_unlike, likely_objects, region_rows
 from roicli.training.trainer import Recipe, Trainer
@@ -24,7 +24,7 @@ BOXES = np.array([[5.0, 5, 60, 70], [40, 20, 120, 90]])
 
 @pytest.fixture
 def start(dinov2, monkeypatch):
-    monkeypatch.setattr(plan, "_LEAST_FOUND", 0)  # the tiny model's boxes are random
+    monkeypatch.setattr(few_photos, "_LEAST_FOUND", 0)  # the tiny model's boxes are random
     shapes_dataset("data", train=3)
     save_weights(load_weights(**dinov2).with_history(step="train"), Path("start"))
     return {"weights": "start", "backbone": dinov2["backbone"]}
@@ -65,12 +65,13 @@ def test_the_whole_head_is_trained_where_its_boxes_miss_the_objects(start, monke
     dataset, weights = load_dataset(Path("data"), "train", ()), load_weights(**start)
     (example,) = dataset.examples[:1]
     proposed = likely_objects(Detector(weights).encode(example.path))[:3].numpy()
-    monkeypatch.setattr(plan, "_LEAST_FOUND", 0.75)
-    for specks, epochs in ((1, 0), (2, None)):
+    monkeypatch.setattr(few_photos, "_LEAST_FOUND", 0.75)
+    for specks, suits in ((1, True), (2, False)):
         boxes = np.vstack([proposed, [[0, 0, 0.1, 0.1]] * specks])
         own = replace(example, boxes=boxes, crowd=np.zeros(len(boxes), bool))
-        chosen = plan.few_photo_epochs(weights, replace(dataset, examples=[own]), None, "auto")
-        assert chosen == epochs
+        assert (
+            few_photos.suits_classifier(weights, replace(dataset, examples=[own]), "auto") == suits
+        )
 
 
 def test_vgg16_has_no_classifier_to_fit_alone(cli, tiny):
@@ -102,7 +103,7 @@ def test_remembered_photos_raise_fewer_false_alarms(cli, start):
     assert alarms[1] < alarms[0] / 2
 
 
-def test_a_classic_head_learns_stored_regions_as_background_and_then_forgets_them(cli):
+def test_a_classic_head_learns_stored_regions_as_background_and_then_forgets_them(cli, monkeypatch):
     shapes_dataset("data", train=2)
     save_weights(truncate_head(tiny_weights(), [8, 8]), Path("low-rank"))
     assert cli("background", "data", "--weights", "low-rank", "-o", "start").code == 0
@@ -116,5 +117,11 @@ def test_a_classic_head_learns_stored_regions_as_background_and_then_forgets_the
         losses.append(trainer.backpropagate(0, trainer.views(0)))
     added = -np.log(scene.score(BOXES[:1]).regions.scores[0, 0])
     np.testing.assert_allclose(losses[1] - losses[0], [0, 0, added, 0], atol=1e-4)
-    roicli.train("data", "w", weights="start", epochs=1)
-    assert "background" in stored.layers and "background" not in load_weights("w").layers
+
+    monkeypatch.setattr(background, "_LIKENESS", {"classic": 2})
+    for least_found, tuned in ((0, None), (2, "conv4_1")):
+        monkeypatch.setattr(few_photos, "_LEAST_FOUND", least_found)
+        trained = load_weights(roicli.train("data", "w", weights="start", epochs=1, device="cpu"))
+        assert trained.spec.history[-1]["tune_from"] == tuned and "background" not in trained.layers
+        first_factors = (own.quantised().layers["fc6"][0].weight for own in (stored, trained))
+        assert torch.equal(*first_factors) == (tuned is None)

@@ -25,7 +25,7 @@ from roicli.speed.calibrate import spread
 
 _PHOTOS, _ROWS = 400, 4800
 # The cosine from which a row may well show one of the user's classes, and so is no background.
-_LIKENESS = {"fit": 0.35, "classic": 0.75}
+_LIKENESS = {"fit": 0.35, "classic": 0.5}
 
 
 def with_background(weights: Weights, photos: Sequence[Path], device: str) -> Weights:
@@ -36,7 +36,9 @@ def with_background(weights: Weights, photos: Sequence[Path], device: str) -> We
 
     def rows_of(path: Path) -> Tensor:
         scene = detector.encode(read_named_image(path))
-        return region_rows(weights, scene, likely_objects(scene)[: _ROWS // len(photos)].numpy())
+        return region_rows(
+            weights, scene, likely_objects(scene, overlap=0.3)[: _ROWS // len(photos)].numpy()
+        )
 
     rows = []
     with progress("Photos", len(photos)) as advance:
@@ -46,7 +48,7 @@ def with_background(weights: Weights, photos: Sequence[Path], device: str) -> We
     return weights.with_layers({BACKGROUND_LAYER: (Factor(torch.cat(rows)).quantised(),)})
 
 
-def likely_objects(scene: Scene, overlap: float = 0.3) -> Tensor:
+def likely_objects(scene: Scene, overlap: float = 0.8) -> Tensor:
     """The RPN's boxes where the head moves them, the most object-like first."""
     regions = scene.detect().regions
     best = regions.scores[:, 1:].argmax(1) + 1

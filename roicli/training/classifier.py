@@ -13,7 +13,6 @@ from torch import Tensor
 
 from roicli.choices import BACKGROUND, EVALUATION_THRESHOLD
 from roicli.detector import Detector
-from roicli.errors import UsageError
 from roicli.evaluating.evaluate import mean_ap50
 from roicli.model.storage import save_weights
 from roicli.model.weights import Factor, Weights
@@ -21,11 +20,10 @@ from roicli.ops.boxes import has_area, iou
 from roicli.ops.logistic import fit_logistic
 from roicli.reading.examples import Dataset, Example
 from roicli.reporting import note, progress
-from roicli.speed.calibrate import spread
 from roicli.training.background import background_unlike, likely_objects, region_rows
 from roicli.training.targets import best_truth
 
-_REGIONS, _DISTINCT_IOU, _TRIED_PHOTOS = 100, 0.8, 8
+_REGIONS = 100
 _OBJECT_IOU, _BACKGROUND_IOU = 0.6, 0.4
 # So few objects need a strong penalty on the weights. An input with more gain bears less of it.
 _PENALTY, _FC7_GAIN, _FIT_GAIN = 0.15, 1.5, 10.0
@@ -47,22 +45,6 @@ def fit_classifier(
         scores["val_map50"] = round(mean_ap50(validation, results), 4)
         note(f"val mAP@0.5 {100 * scores['val_map50']:.1f}")
     save_weights(fitted.with_history(step="train", **settings, **scores), output)
-
-
-def share_found(detector: Detector, dataset: Dataset) -> float:
-    """How many of the objects in some of the photos get a box, before anything is learnt."""
-
-    def found(example: Example) -> Tensor:
-        truths = torch.from_numpy(example.boxes[~example.crowd])
-        boxes = likely_objects(detector.encode(example.path), _DISTINCT_IOU)
-        return best_truth(iou(boxes, truths))[0] >= 0.5
-
-    labelled = [example for example in dataset.examples if not example.crowd.all()]
-    if not labelled:
-        raise UsageError("the dataset has only crowds, and no single object to learn from")
-    return float(
-        torch.cat(list(detector.map(found, spread(labelled, _TRIED_PHOTOS)))).float().mean()
-    )
 
 
 def with_fitted_classifier(source: Weights, dataset: Dataset, detector: Detector) -> Weights:
@@ -109,7 +91,7 @@ def _labelled_rows(source: Weights, detector: Detector, example: Example) -> tup
     scene, is_object = detector.encode(example.path), ~example.crowd
     truths, crowds = (torch.from_numpy(example.boxes[rows]) for rows in (is_object, ~is_object))
     proposed = torch.from_numpy(scene.propose(example.proposals, "xyxy").boxes[:_REGIONS])
-    boxes = torch.cat([truths, proposed, likely_objects(scene, _DISTINCT_IOU)[:_REGIONS]])
+    boxes = torch.cat([truths, proposed, likely_objects(scene)[:_REGIONS]])
     boxes = boxes[has_area(boxes)]
     overlap, nearest = best_truth(iou(truths, boxes))
     labels = torch.from_numpy(np.append(example.labels[is_object], 0))[nearest]

@@ -7,21 +7,18 @@ from pathlib import Path
 import torch
 
 from roicli.choices import POOL_MODES
-from roicli.detector import Detector
 from roicli.errors import UsageError, check_choice
 from roicli.model.backbones import backbone_of
 from roicli.model.resizing import at_size
-from roicli.model.spec import BACKGROUND_LAYER, FCS, Spec
+from roicli.model.spec import FCS, Spec
 from roicli.model.storage import Place, load_weights
-from roicli.model.weights import Factor, Weights, multiplied_out
+from roicli.model.weights import Weights, multiplied_out
 from roicli.reading.examples import Dataset
-from roicli.reporting import note
 from roicli.speed.calibrate import with_ranges
 from roicli.speed.compress import HEAD_RANKS, compress_head
 from roicli.speed.hardware import fastest_training_float
 from roicli.training.adapt import adapt
-from roicli.training.background import background_unlike, region_rows
-from roicli.training.classifier import share_found
+from roicli.training.few_photos import has_class_free_stages, with_suitable_background
 from roicli.training.fresh_head import on_published_dinov2, with_standard_taps
 from roicli.training.processes import process_rank
 from roicli.training.trainer import Recipe
@@ -29,8 +26,6 @@ from roicli.training.trainer import Recipe
 IMAGENET, PUBLISHED_DINOV2 = "imagenet", "dinov2-backbone"
 _LEAST_EPOCHS, _MOST_EPOCHS = 3, 40
 _SHORT_RUN_IMAGES = 4000
-_FEW_PHOTOS = 150
-_LEAST_FOUND = 0.75  # everyday objects are over 0.9, and blood cells at 0.5
 
 
 def make_recipe(
@@ -55,7 +50,7 @@ def make_recipe(
     backbone = backbone_of(source.spec)
     check_choice("tune_from", tune_from, ("none", *backbone.tunable))
     tune_from = tune_from or backbone.tuned_from.get(device.type, "none")
-    if epochs == 0 and not _has_class_free_stages(source):
+    if epochs == 0 and not has_class_free_stages(source):
         raise UsageError("`epochs=0` fits only a classifier, which needs `weights='dinov2'`")
     if epochs is None:
         epochs = round(_images_in_minutes(device, tune_from == "none") / len(dataset.examples))
@@ -96,12 +91,17 @@ def source_weights(weights: Place | None, backbone: Place | None, seed: int = 0)
 def starting_weights(
     source: Weights,
     dataset: Dataset,
-    seed: int,
+    recipe: Recipe,
     head: str | None,
     device: torch.device,
 ) -> Weights:
     """With no `head`, a detector keeps its own and ImageNet's is made low-rank."""
-    source = _with_suitable_background(source, dataset, head, device)
+    keeps_fc6 = recipe.tune_from is None and head != "full"
+    source = (
+        with_suitable_background(source, dataset, device)
+        if keeps_fc6
+        else source.without_background()
+    )
     if source.spec.head == "fit":
         if not source.spec.classes:
             source = with_standard_taps(source, dataset.photos, device)
@@ -109,7 +109,7 @@ def starting_weights(
         source = source.with_layers({name: multiplied_out(source.layers[name]) for name in FCS})
     elif (head or not source.spec.classes) and len(source.layers["fc6"]) == 1:
         source, _ = compress_head(source, dataset.photos, HEAD_RANKS, device)
-    return with_ranges(adapt(source, dataset, seed), dataset.photos)
+    return with_ranges(adapt(source, dataset, recipe.seed), dataset.photos)
 
 
 def with_input_rules(source: Weights, pool: str | None, size: int | None) -> Weights:
@@ -119,46 +119,6 @@ def with_input_rules(source: Weights, pool: str | None, size: int | None) -> Wei
     )
     rules = at_size(source.spec.preprocessing, size)
     return replace(source, spec=replace(source.spec, pooling=pooling, preprocessing=rules))
-
-
-def _with_suitable_background(
-    source: Weights, dataset: Dataset, head: str | None, device: torch.device
-) -> Weights:
-    """A classic head keeps stored regions only for a small dataset, and only those unlike it."""
-    is_usable = BACKGROUND_LAYER in source.layers and source.spec.head == "classic"
-    if not is_usable or head == "full" or not is_small(dataset):
-        return source.without_background()
-    detector = Detector(source, device=device)
-    rows, labels = [], []
-    for example in dataset.examples:
-        if (objects := ~example.crowd).any():
-            rows.append(region_rows(source, detector.encode(example.path), example.boxes[objects]))
-            labels.append(torch.from_numpy(example.labels[objects]))
-    unlike = background_unlike(source, torch.cat(rows), torch.cat(labels))
-    if not len(unlike):
-        return source.without_background()
-    return source.with_layers({BACKGROUND_LAYER: (Factor(unlike),)})
-
-
-def few_photo_epochs(
-    source: Weights, dataset: Dataset, size: int | None, device: torch.device
-) -> int | None:
-    """0 where fitting only the classifier is the better recipe."""
-    if not (_has_class_free_stages(source) and is_small(dataset)):
-        return None
-    found = share_found(Detector(source, size=size, device=device), dataset)
-    if found >= _LEAST_FOUND:
-        return 0
-    note(f"the model's boxes find only {found:.0%} of these objects, so its whole head is trained")
-    return None
-
-
-def _has_class_free_stages(source: Weights) -> bool:
-    return source.spec.head == "fit" and bool(source.spec.history)
-
-
-def is_small(dataset: Dataset) -> bool:
-    return len(dataset.examples) <= _FEW_PHOTOS
 
 
 def dataset_digest(dataset: Dataset) -> str:

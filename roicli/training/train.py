@@ -32,6 +32,7 @@ from roicli.text import counted
 from roicli.training import plan
 from roicli.training.checkpoint import Checkpoint
 from roicli.training.classifier import fit_classifier
+from roicli.training.few_photos import is_small, suits_classifier, suits_frozen_backbone
 from roicli.training.fit import best_path, checkpoint_path, fit
 from roicli.training.other_objects import with_other_objects
 from roicli.training.processes import joined, process_rank
@@ -96,14 +97,21 @@ def train(
 
         with nullcontext() if process_rank()[0] else weights_output(output, read):
             checkpoint = _unfinished_run(output, resume, backbone)
+            check_readable(dataset.photos + (validation.photos if validation else []))
             source = (
                 checkpoint.start if checkpoint else plan.source_weights(weights, backbone, seed)
             )
             _check_options_suit(source.spec, head, hard_examples, pool, other_objects)
             if other_objects:
                 dataset = with_other_objects(dataset, Path(other_objects))
-            if epochs is None and not (checkpoint or rate or batch_size or other_objects or pool):
-                epochs = plan.few_photo_epochs(source, dataset, size, own_device)
+            if checkpoint:
+                tune_from = tune_from or checkpoint.settings.get("tune_from") or "none"
+            else:
+                source = plan.with_input_rules(source, pool, size)
+                if epochs is None and not (rate or batch_size or other_objects or pool):
+                    epochs = 0 if suits_classifier(source, dataset, own_device) else None
+                if not (tune_from or head) and suits_frozen_backbone(source, dataset, own_device):
+                    tune_from = "none"
             recipe = plan.make_recipe(
                 source, dataset, own_device, epochs, seed, batch_size, tune_from, rate, precision,
                 hard_examples,
@@ -120,21 +128,19 @@ def train(
                 _check_finished(output, backbone, settings)
                 note(f"{output} is already finished")
                 return output
-            check_readable(dataset.photos + (validation.photos if validation else []))
             if validation:
                 check_classes(validation, (BACKGROUND, *dataset.classes))  # not an epoch later
-            source = source if checkpoint else plan.with_input_rules(source, pool, size)
             length = counted(recipe.epochs, "epoch") if recipe.epochs else "only the classifier"
             note(
                 f"{counted(len(dataset.examples), 'image')}, "
                 f"{counted(len(dataset.classes), 'class')}, {length} on {own_device}"
             )
-            if not weights and plan.is_small(dataset):
+            if not weights and is_small(dataset):
                 note("with so few photos, `weights='dinov2'` usually learns better and sooner")
             if recipe.epochs:
                 import_without_trace("torch._dynamo")  # torch's optimisers would import it
                 checkpoint = checkpoint or Checkpoint(
-                    plan.starting_weights(source, dataset, seed, head, own_device), settings, {}
+                    plan.starting_weights(source, dataset, recipe, head, own_device), settings, {}
                 )
                 maps = cache_directory() if cache and recipe.tune_from is None else None
                 trainer = Trainer(checkpoint.start, dataset, recipe, own_device, maps)
@@ -157,7 +163,7 @@ def _load(
 ) -> Dataset:
     name = str(split) if split else None
     dataset = load_dataset(Path(data), name, defaults, box_format=None if proposals else box_format)
-    if not any(len(example.boxes) for example in dataset.examples):
+    if all(example.crowd.all() for example in dataset.examples):
         raise UsageError(f"{data}: the split {name or defaults[0]} has no labelled objects")
     return with_proposals(dataset, Path(proposals), box_format) if proposals else dataset
 

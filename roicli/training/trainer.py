@@ -116,6 +116,8 @@ class Trainer:
             for mode in pooling.trained_modes
         }
         stored = self._start.layers.get(BACKGROUND_LAYER)
+        if stored:  # they are what its first factor gave, so that has to stay as it is
+            factor_modules(model.head.fc6)[0].requires_grad_(False)
         background = stored[0].float_weight().to(self._device) if stored else None
         return DetectionLoss(model, pools, self._recipe.hard_examples, generator, background)
 
