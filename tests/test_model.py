@@ -303,4 +303,4 @@ def test_int8_features_of_print_agree_with_fp32s_as_a_photos_do(kind):
 def test_info_describes_the_weights(cli, tiny):
     assert "cat, dog" in cli("info", tiny).out
     facts = json.loads(cli("info", "--format", "json", "--precision", "fp32").out)
-    assert (len(facts["classes"]), facts["precision"], facts["format_version"]) == (21, "fp32", 1)
+    assert (len(facts["classes"]), facts["precision"], facts["format_version"]) == (21, "fp32", 2)

@@ -25,6 +25,7 @@ from roicli.training.targets import best_truth
 
 _REGIONS = 100
 _OBJECT_IOU, _BACKGROUND_IOU = 0.6, 0.4
+_STORED_WEIGHT = 2.0  # of all the stored regions, against 1 for all the objects
 # So few objects need a strong penalty on the weights. An input with more gain bears less of it.
 _PENALTY, _FC7_GAIN, _FIT_GAIN = 0.15, 1.5, 10.0
 
@@ -59,7 +60,7 @@ def with_fitted_classifier(source: Weights, dataset: Dataset, detector: Detector
     rows, labels = (torch.cat(column) for column in zip(*parts, strict=True))
     stored = background_unlike(source, rows[labels > 0], labels[labels > 0])
 
-    # The objects, the dataset's background and the stored background weigh the same.
+    # The objects weigh as much as the dataset's background.
     count, (fit,) = len(dataset.classes), source.layers["fit_score"]
     totals = torch.tensor([1] + [1 / count] * count)
     shares = (totals / labels.bincount(minlength=count + 1))[labels]
@@ -70,7 +71,7 @@ def with_fitted_classifier(source: Weights, dataset: Dataset, detector: Detector
         torch.cat([labels, labels.new_zeros(len(stored))]),
         count + 1,
         _PENALTY / count,
-        torch.cat([shares, torch.ones(len(stored)) / len(stored)]),
+        torch.cat([shares, torch.ones(len(stored)) * _STORED_WEIGHT / len(stored)]),
     )
 
     # The fit logit is linear in fc7, so its share of each class's logit can go into cls_score.
