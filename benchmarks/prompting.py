@@ -59,7 +59,7 @@ def main() -> None:
     )
     tune_process_memory()
     detector = Detector(prompt=VOC_CLASSES)
-    names = detector.prompt.vectors[: len(VOC_CLASSES)].to(detector.device)
+    names = detector.prompt.words.vectors[: len(VOC_CLASSES)].to(detector.device)
 
     def peer(dtype: torch.dtype, attention: str) -> tuple[float, str, Callable[..., object]]:
         model = SiglipVisionModel.from_pretrained(

@@ -19,7 +19,7 @@ from roicli.model.pooling import RoIPooling
 from roicli.model.storage import read_header
 from roicli.prompting import named, shipped
 from roicli.prompting.names import read_names
-from roicli.prompting.prompt import Prompt
+from roicli.prompting.prompt import Prompt, Words
 from roicli.prompting.published import Published
 from roicli.prompting.regions import RegionEncoder, corrected
 from roicli.prompting.texts import Texts
@@ -156,6 +156,8 @@ def test_a_name_owns_its_synonyms_and_kinds_unless_a_narrower_one_does():
 def test_what_may_be_true_of_a_name_does_not_compete_with_it():
     rivals = set(related("woman").rivals)
     assert "man" in rivals and not {"person", "surfer", "bride"} & rivals
+    assert related("woman").splits == [things()["person"]]
+    assert "skier" in related("surfer").rivals and not related("woman", "person").splits
 
 
 def test_an_unlisted_name_is_matched_by_its_vector_if_it_alone_is():
@@ -164,21 +166,34 @@ def test_an_unlisted_name_is_matched_by_its_vector_if_it_alone_is():
     assert breeds.owns == [[], []] and "retriever" not in breeds.rivals and "cat" in breeds.rivals
 
 
-def test_a_class_gets_the_sum_of_its_words_shares():
-    words, biases = torch.eye(4), torch.tensor([1.0, 1, 2, 4]).log()
-    prompt = Prompt(("", "a", "b"), (), words, biases, torch.tensor([0, 1, 1, 2]), None, "")
-    shares = prompt.logits(torch.tensor([[0, 0, 0, 0], [0.01, 0, 0, 0]])).exp()
-    torch.testing.assert_close(shares[0], torch.tensor([1, 3, 4]) / 8)
-    torch.testing.assert_close(shares[1], torch.tensor([np.e, 3, 4]) / (7 + np.e))
+def words_of(classes, weights, groups=None, vague=None, discounts=(1.0, 1.0)):
+    groups = groups or [0] * len(classes)
+    columns = classes, groups, [row == vague for row in range(len(classes))], discounts
+    return Words(torch.eye(len(classes)), torch.tensor(weights).log(), *map(torch.tensor, columns))
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        ({}, [3, 3, 4]),
+        ({"discounts": (1.0, 0.125)}, [3, 6, 1]),
+        ({"groups": [1, 1, 0, 0, 1], "vague": 4}, [2, 4, 4]),
+    ],
+)
+def test_a_class_gets_the_sum_of_its_words_shares(more, expected):
+    words = words_of([0, 1, 1, 2, 0], [1, 1, 2, 4, 2], **more)
+    torch.testing.assert_close(
+        words.logits(torch.zeros(1, 5))[0].exp(), torch.tensor(expected) / 10
+    )
+    assert words.logits(torch.eye(5) * 5).isfinite().all()
 
 
 def test_the_fitted_correction_undoes_a_bias():
-    words, labels = torch.eye(3), torch.tensor([1, 2] * 20)
-    prompt = Prompt(("", "a", "b"), (), words, torch.zeros(3), torch.arange(3), None, "")
-    vectors = words[labels] * 0.01 + torch.tensor([0, 0.012, 0])
-    assert (prompt.logits(vectors).argmax(1) == 1).all()
-    better = corrected(vectors, fit_correction(vectors, labels, prompt))
-    assert torch.equal(prompt.logits(better).argmax(1), labels)
+    words, labels = words_of([0, 1, 2], [1, 1, 1]), torch.tensor([1, 2] * 20)
+    vectors = words.vectors[labels] * 0.01 + torch.tensor([0, 0.012, 0])
+    assert (words.logits(vectors).argmax(1) == 1).all()
+    better = corrected(vectors, fit_correction(vectors, labels, words))
+    assert torch.equal(words.logits(better).argmax(1), labels)
 
 
 def test_score_gives_the_names_as_they_were_typed(run, monkeypatch):

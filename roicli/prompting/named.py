@@ -23,7 +23,7 @@ from roicli.results.class_names import class_numbers
 MAX_SCORES = 100_000_000  # boxes times names, in one image
 _ASSENT = 0.1  # a share from SigLIP at which a trained class keeps all its score
 _CHUNK = 512  # boxes at a time
-_DOUBTFUL, _CROP_GROWTH, _CROP_TOKENS = 0.7, 1.7, 196
+_DOUBTFUL, _CROP_GROWTH, _CROP_TOKENS = 0.5, 1.7, 196
 
 
 class Namer:
@@ -41,7 +41,7 @@ class Namer:
         zoom: float,
         crops: bool,
     ) -> None:
-        self.prompt, self.crops = prompt.to(device), crops
+        self.words, self.crops = prompt.words.to(device), crops
         self.tokens = max(round(TOKENS * zoom**2), 1)
         self.encoder = RegionEncoder(Published(prompt.folder), precision, device)
         numbers = [
@@ -99,22 +99,22 @@ class NamedImage(EncodedImage):
         return Scores(logits, deltas[:, None].expand(-1, logits.shape[1], -1), found.fit)
 
     def _logits(self, boxes: Tensor, crops: bool) -> Tensor:
-        prompt, encoder = self._namer.prompt, self._namer.encoder
-        if len(boxes) * (len(prompt.classes) - 1) > MAX_SCORES:
+        words, encoder = self._namer.words, self._namer.encoder
+        if len(boxes) * (names := len(words.discounts)) > MAX_SCORES:
             raise InputError(
-                f"{len(boxes):,} boxes times {len(prompt.classes) - 1:,} names is over the limit "
+                f"{len(boxes):,} boxes times {names:,} names is over the limit "
                 f"of {MAX_SCORES:,} scores for one image"
             )
-        logits = torch.empty(len(boxes), len(prompt.classes), device=self.device)
+        logits = torch.empty(len(boxes), names + 1, device=self.device)
         shares = boxes / constant(self.photo_hw[::-1] * 2, boxes)
         for start in range(0, len(boxes), _CHUNK):
             chunk = shares[start : start + _CHUNK]
             vectors = encoder(self._read(), chunk)
             if crops:
-                doubtful = prompt.logits(vectors)[:, 1:].amax(1) < math.log(_DOUBTFUL)
+                doubtful = words.logits(vectors)[:, 1:].amax(1) < math.log(_DOUBTFUL)
                 for row in (doubtful & has_area(chunk)).nonzero()[:, 0].tolist():
                     vectors[row] = (vectors[row] + self._from_crop(chunk[row])) / 2
-            logits[start : start + _CHUNK] = prompt.logits(vectors)
+            logits[start : start + _CHUNK] = words.logits(vectors)
         return logits
 
     def _from_crop(self, box: Tensor) -> Tensor:

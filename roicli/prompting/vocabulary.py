@@ -28,6 +28,10 @@ class Thing:
         """Itself and all its kinds."""
         return {self}.union(*(kind.family() for kind in self.kinds))
 
+    def vague(self) -> set["Thing"]:
+        """Itself and its overlapping kinds, which leave open which other kind something is."""
+        return {self} | _families(kind for kind in self.kinds if kind.overlaps)
+
     def ancestors(self) -> set["Thing"]:
         return set(self.parents).union(*(parent.ancestors() for parent in self.parents))
 
@@ -55,12 +59,14 @@ def things() -> dict[str, Thing]:
 class Relations:
     """For each name, the built-in words that it `owns`; and the `rivals` of all the names.
 
-    `means` holds the thing that each name is another word for, if any.
+    `means` holds the thing that each name is another word for, if any. Each of `splits` is a
+    thing whose kinds the names tell apart, as "woman" does with "person".
     """
 
     owns: list[list[str]]
     rivals: list[str]
     means: list[Thing | None]
+    splits: list[Thing]
 
 
 def relate(names: Sequence[str], name_vectors: Tensor, word_vectors: Tensor) -> Relations:
@@ -71,8 +77,13 @@ def relate(names: Sequence[str], name_vectors: Tensor, word_vectors: Tensor) -> 
     doubtful = _match_by_vector(means, name_vectors, word_vectors)
     owners = _owners(means)
     meant = {thing for thing in means if thing} | doubtful
-    silent = _families(meant) | _families(_overlapping(meant))
-    silent = silent.union(*(thing.ancestors() for thing in meant))
+    above = set().union(*(thing.ancestors() for thing in meant))
+    splits = [
+        thing
+        for thing in dict.fromkeys(things().values())
+        if thing in above and len(thing.vague()) > 1 and not thing.vague() & (meant | owners.keys())
+    ]
+    silent = _families(meant) | above | {vague for thing in splits for vague in thing.vague()}
 
     owns: list[list[str]] = [[] for _ in names]
     spelled = set(map(plain_name, names))
@@ -80,7 +91,7 @@ def relate(names: Sequence[str], name_vectors: Tensor, word_vectors: Tensor) -> 
         for number in owners.get(thing, ()) if word not in spelled else ():
             owns[number].append(word)
     rivals = [word for word, thing in things().items() if thing not in silent]
-    return Relations(owns, rivals, means)
+    return Relations(owns, rivals, means, splits)
 
 
 def _bare_forms(name: str) -> tuple[str, ...]:
@@ -123,12 +134,6 @@ def _owners(means: list[Thing | None]) -> dict[Thing, list[int]]:
             owners.setdefault(thing, []).append(number)
         level = [(kind, number) for thing, number in level for kind in thing.kinds]
     return owners
-
-
-def _overlapping(meant: set[Thing]) -> set[Thing]:
-    """The things that may be true of what was meant: "surfer" must not compete with "woman"."""
-    above = set().union(*(thing.ancestors() for thing in meant))
-    return {kind for thing in above for kind in thing.kinds if kind.overlaps} - above
 
 
 def _families(of: Iterable[Thing]) -> set[Thing]:

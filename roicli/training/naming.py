@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from roicli.ops.boxes import nms, sizes
-from roicli.prompting.prompt import Prompt
+from roicli.prompting.prompt import Prompt, Words
 from roicli.prompting.published import Published
 from roicli.prompting.regions import RegionEncoder, corrected
 from roicli.prompting.shipped import Shipped
@@ -78,8 +78,8 @@ def most_varied(photos: Sequence[Labelled], count: int) -> list[Labelled]:
     return chosen
 
 
-def fit_correction(vectors: Tensor, labels: Tensor, prompt: Prompt) -> Tensor:
-    """The (C,C+1) linear change of boxes' vectors under which `prompt` best gives their labels."""
+def fit_correction(vectors: Tensor, labels: Tensor, words: Words) -> Tensor:
+    """The (C,C+1) linear change of boxes' vectors under which `words` best give their labels."""
     centre = vectors.mean(0)
     change = torch.zeros(len(centre), len(centre) + 1, requires_grad=True)
     optimiser = torch.optim.AdamW([change], _RATE, weight_decay=_DECAY / _RATE, fused=True)
@@ -87,7 +87,7 @@ def fit_correction(vectors: Tensor, labels: Tensor, prompt: Prompt) -> Tensor:
     chances, generator = labels.bincount()[labels] ** -_BALANCE, torch.Generator().manual_seed(0)
     for _ in range(_STEPS):
         rows = torch.multinomial(chances, _BATCH, replacement=True, generator=generator)
-        logits = prompt.logits(centre + corrected(vectors[rows] - centre, change))
+        logits = words.logits(centre + corrected(vectors[rows] - centre, change))
         # Without the rivals: no box is labelled with one, so they would only ever be pushed away.
         functional.cross_entropy(logits[:, 1:], labels[rows] - 1).backward()
         optimiser.step()
@@ -103,7 +103,7 @@ def save_shipped(published: Published, vectors: Tensor, names: Sequence[str]) ->
     prompt = Prompt.of(sorted(set(names)), None, _CPU)
     labels = torch.tensor([prompt.classes.index(name) for name in names])
     of_words = Texts(published, _CPU).vectors(list(things()), {})
-    correction = fit_correction(vectors, labels, prompt)
+    correction = fit_correction(vectors, labels, prompt.words)
     Shipped(dict(zip(things(), of_words, strict=True)), correction).save(published.fingerprint)
 
 
