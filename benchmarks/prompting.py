@@ -14,7 +14,7 @@ from importlib.resources import files
 import numpy as np
 import torch
 from PIL import Image
-from transformers import SiglipVisionModel
+from transformers import SiglipVisionModel, logging
 
 from roicli import Detector
 from roicli.choices import VOC_CLASSES
@@ -58,6 +58,8 @@ def main() -> None:
         seconds, clock=time.process_time if parser.parse_args().cpu_time else time.perf_counter
     )
     tune_process_memory()
+    logging.set_verbosity_error()  # it would list the text tower, which is not needed
+    logging.disable_progress_bar()
     detector = Detector(prompt=VOC_CLASSES)
     names = detector.prompt.words.vectors[: len(VOC_CLASSES)].to(detector.device)
 

@@ -85,6 +85,7 @@ def test_names_come_from_text_lists_and_files():
     write("names.txt", "\ufeffZebra\r\n\r\n  crane, the bird \r\n".encode("utf-16-le"))
     Path("zebra").mkdir()
     assert read_names("names.txt") == read_names(Path("names.txt")) == ("Zebra", "crane, the bird")
+    assert read_names(write("one-line", "zebra, cat\n")) == ("zebra", "cat")
     assert read_names(" zebra , Fire Hydrant") == ("zebra", "Fire Hydrant")
     assert read_names("zebra") == read_names(np.array(["zebra"])) == ("zebra",)
 
@@ -102,6 +103,7 @@ def test_names_come_from_text_lists_and_files():
         ("?!", "cannot spell"),
         ("a\udcff", "cannot spell"),
         ("word " * 70, "too long"),
+        ("data.yaml", "plain text file"),
         ("absent.txt", "absent.txt: No such file"),
         ([f"n{number}" for number in range(10_001)], "from 1 to 10,000"),
     ],

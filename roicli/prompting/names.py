@@ -11,6 +11,7 @@ from roicli.results.class_names import plain_name
 
 MAX_NAMES = 10_000
 _LIST_SUFFIXES = (".txt", ".names", ".csv", ".lst", ".list")
+_OTHER_SUFFIXES = (".yaml", ".yml", ".json", ".xml", ".xlsx")
 
 Names = str | os.PathLike[str] | Iterable[str]
 
@@ -22,7 +23,7 @@ def names_file(prompt: object) -> Path | None:
     if not isinstance(prompt, str):
         return None
     is_there = os.path.exists(prompt) and not os.path.isdir(prompt)
-    looks_like_one = prompt.lower().endswith(_LIST_SUFFIXES) or prompt.startswith(
+    looks_like_one = prompt.lower().endswith(_LIST_SUFFIXES + _OTHER_SUFFIXES) or prompt.startswith(
         ("/", "./", "../")
     )
     return Path(prompt) if is_there or looks_like_one else None
@@ -30,16 +31,24 @@ def names_file(prompt: object) -> Path | None:
 
 def read_names(prompt: Names) -> tuple[str, ...]:
     """From a list, from text with commas between names, or from a file with one on each line."""
-    if path := names_file(prompt):
-        try:
-            lines = enumerate(read_text(path).splitlines(), start=1)
-        except (OSError, InputError) as error:
-            problem = f"{path}: {error.strerror}" if isinstance(error, OSError) else error
-            raise UsageError(f"`prompt=`: {problem}") from error
-        return _checked(str(path), {f"line {n}": line for n, line in lines if line.strip()})
-    assert not isinstance(prompt, os.PathLike)
-    listed = prompt.split(",") if isinstance(prompt, str) else prompt
-    return _checked("`prompt=`", {f"name {n}": name for n, name in enumerate(listed, start=1)})
+    if not (path := names_file(prompt)):
+        assert not isinstance(prompt, os.PathLike)
+        return _listed("`prompt=`", prompt.split(",") if isinstance(prompt, str) else prompt)
+    if path.suffix.lower() in _OTHER_SUFFIXES:
+        raise UsageError(f"{path}: `prompt=` takes a plain text file, with a name on each line")
+    try:
+        lines = enumerate(read_text(path).splitlines(), start=1)
+    except (OSError, InputError) as error:
+        problem = f"{path}: {error.strerror}" if isinstance(error, OSError) else error
+        raise UsageError(f"`prompt=`: {problem}") from error
+    by_line = {f"line {number}": line for number, line in lines if line.strip()}
+    if len(by_line) == 1:  # as on the command line
+        return _listed(str(path), next(iter(by_line.values())).split(","))
+    return _checked(str(path), by_line)
+
+
+def _listed(origin: str, names: Iterable[str]) -> tuple[str, ...]:
+    return _checked(origin, {f"name {number}": name for number, name in enumerate(names, start=1)})
 
 
 def _checked(origin: str, by_place: dict[str, str]) -> tuple[str, ...]:
