@@ -10,29 +10,47 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from roicli import Detector
 from roicli.choices import BACKGROUND, EVALUATION_THRESHOLD, VOC_CLASSES
 from roicli.evaluating.evaluate import mean_ap50
+from roicli.prompting.prompt import Prompt
 from roicli.reading.datasets.load import VALIDATION_SPLITS, load_dataset
 from roicli.reading.examples import Dataset, Example
 from roicli.results.class_names import class_numbers
+from roicli.speed.hardware import FLOAT_TYPES, fastest_training_float
 
 LEAST_AREA = 32 * 32
 Line = Callable[[slice], str]
 
 
 def boxes(dataset: Dataset, refine: bool = False) -> Line:
-    """True boxes over 32x32 pixels that get their own name."""
     detector = Detector(prompt=dataset.classes, refine=refine)
+    return _named(dataset, lambda *given: detector.score(*given, "xyxy").detections.class_ids)
+
+
+def crops(dataset: Dataset) -> Line:
+    """What `benchmarks.prompting` times: SigLIP on each crop, against the bare names."""
+    from benchmarks.prompting import by_crops, published_model
+
+    cpu = torch.device("cpu")
+    names = Prompt.of(dataset.classes, None, cpu).words.vectors[: len(dataset.classes)]
+    model = published_model(FLOAT_TYPES[fastest_training_float(cpu)])
+    return _named(dataset, lambda *given: np.add(by_crops(model, names, *given), 1))
+
+
+def _named(dataset: Dataset, name: Callable[[Path, np.ndarray], np.ndarray]) -> Line:
+    """True boxes over 32x32 pixels that get their own name."""
 
     def true_and_given(example: Example) -> np.ndarray:
         large = (example.boxes[:, 2:] - example.boxes[:, :2]).prod(1) > LEAST_AREA
-        wanted = large & ~example.difficult
-        scored = detector.score(example.path, example.boxes[wanted], "xyxy")
-        return np.stack([example.labels[wanted], scored.detections.class_ids])
+        if not (wanted := large & ~example.difficult).any():
+            return np.zeros((2, 0), int)
+        inside = example.boxes[wanted].clip(0, (example.width, example.height) * 2)
+        return np.stack([example.labels[wanted], name(example.path, inside)])
 
-    pairs = list(detector.map(true_and_given, dataset.examples))
+    pairs = list(map(true_and_given, dataset.examples))
 
     def line(part: slice) -> str:
         true, given = np.hstack(pairs[part])
@@ -84,6 +102,7 @@ def alone(dataset: Dataset, name: str) -> Line:
 FIGURES: dict[str, Callable[[Dataset], Line]] = {
     "boxes": boxes,
     "refined": lambda dataset: boxes(dataset, refine=True),
+    "crops": crops,
     "detection": detection,
     "trained": lambda dataset: detection(dataset, by_name=False),
 }

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from importlib.resources import files
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -25,6 +26,14 @@ PHOTO = files("roicli") / "samples" / "coffee.jpg"
 BATCH = 20  # crops; on a CPU, larger batches are no quicker
 
 
+def published_model(dtype: torch.dtype, attention: str = "sdpa") -> SiglipVisionModel:
+    logging.set_verbosity_error()  # it would list the text tower, which is not needed
+    logging.disable_progress_bar()
+    return SiglipVisionModel.from_pretrained(
+        TENSORS.repository, revision=TENSORS.revision, dtype=dtype, attn_implementation=attention
+    )
+
+
 def random_boxes(count: int) -> np.ndarray:
     rng = np.random.default_rng(0)
     sides = rng.uniform(0.1, 0.6, (count, 2))
@@ -33,8 +42,11 @@ def random_boxes(count: int) -> np.ndarray:
 
 
 @torch.inference_mode()
-def by_crops(model: SiglipVisionModel, names: torch.Tensor, boxes: np.ndarray) -> list[int]:
-    photo = Image.open(PHOTO).convert("RGB")
+def by_crops(
+    model: SiglipVisionModel, names: torch.Tensor, path: Path, boxes: np.ndarray
+) -> list[int]:
+    """The row of each box's best name."""
+    photo = Image.open(path).convert("RGB")
     crops = [photo.resize((224, 224), Image.Resampling.BICUBIC, tuple(box)) for box in boxes]
     pixels = torch.from_numpy(np.stack(crops)).permute(0, 3, 1, 2) / 127.5 - 1
     batches = pixels.to(model.device, model.dtype).split(BATCH if names.is_cpu else len(boxes))
@@ -58,19 +70,13 @@ def main() -> None:
         seconds, clock=time.process_time if parser.parse_args().cpu_time else time.perf_counter
     )
     tune_process_memory()
-    logging.set_verbosity_error()  # it would list the text tower, which is not needed
-    logging.disable_progress_bar()
     detector = Detector(prompt=VOC_CLASSES)
     names = detector.prompt.words.vectors[: len(VOC_CLASSES)].to(detector.device)
 
     def peer(dtype: torch.dtype, attention: str) -> tuple[float, str, Callable[..., object]]:
-        model = SiglipVisionModel.from_pretrained(
-            TENSORS.repository,
-            revision=TENSORS.revision,
-            dtype=dtype,
-            attn_implementation=attention,
+        work = partial(
+            by_crops, published_model(dtype, attention).to(detector.device), names, PHOTO
         )
-        work = partial(by_crops, model.to(detector.device), names)
         work(random_boxes(4))
         return timed(partial(work, random_boxes(4)), 1), f"{dtype}, {attention} attention", work
 
