@@ -22,4 +22,4 @@ VOC_CLASSES = (
     "train", "tvmonitor",
 )  # fmt: skip
 EVALUATION_THRESHOLD = 0.01  # the least score that counts towards mAP
-REVIEW_THRESHOLD = 0.1  # the least confidence at which a finding is worth a look
+REVIEW_THRESHOLD = 0.02  # the least confidence at which a finding is worth a look

@@ -93,9 +93,9 @@ def look_at(scene: Scene, boxes: Tensor) -> Regions:
     """The rows of an `Evidence`."""
     image_hw = scene.height, scene.width
     random = torch.Generator().manual_seed(zlib.crc32(boxes.numpy().tobytes()))
-    proposals = torch.from_numpy(scene.propose().boxes[: 80 + 6 * len(boxes)]).float()
+    proposals = torch.from_numpy(scene.propose().boxes[: 100 + 8 * len(boxes)]).float()
     candidates, fit = _regressed(scene, proposals)
-    candidates = candidates[nms(candidates, fit, 0.6)[: 20 + 3 * len(boxes)]]
+    candidates = candidates[nms(candidates, fit, 0.6)[: 24 + 4 * len(boxes)]]
     copies = _shaken(boxes, image_hw, random), _strayed(boxes, image_hw, random)
     rows = torch.cat([boxes, *copies, candidates])
     once, fit = _regressed(scene, rows)

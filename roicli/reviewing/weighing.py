@@ -11,7 +11,7 @@ from roicli.ops.logistic import fit_logistic
 _USUAL_RATE, _RATES = 0.05, (0.01, 0.3)  # mistakes of one kind for each labelled box
 _MOST_ROWS = 20_000  # of each kind: plenty for so few weights
 _PENALTY = 1.0
-_FITS, _RECOUNTS = 2, 5
+_FITS, _RECOUNTS = 4, 20
 
 
 def chances(real: Tensor, made: Sequence[Tensor]) -> Tensor:
