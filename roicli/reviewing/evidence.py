@@ -29,6 +29,7 @@ from roicli.speed.hardware import int8_weight_limit
 
 MOST_BOXES = 5000  # in one image, where every pair is compared
 _TRIES = 16  # random copies of a box, of which the best is kept
+_VECTOR_STEP = 1 / 24  # each channel has unit variance
 _LOOSE_IOU = (0.35, 0.7)
 
 
@@ -39,7 +40,7 @@ class Regions(NamedTuple):
     fit: Tensor
     moved: Tensor  # (R,4), after two passes
     moved_fit: Tensor
-    vectors: Tensor  # (R,D), in half precision
+    vectors: Tensor  # (R,D), at a byte a value, as they are nearly all of the memory
 
     def where(self, rows: Tensor | slice) -> "Regions":
         return Regions(*(column[rows] for column in self))
@@ -101,7 +102,8 @@ def look_at(scene: Scene, boxes: Tensor) -> Regions:
     once, fit = _regressed(scene, rows)
     twice, moved_fit = _regressed(scene, once)
     vectors = torch.from_numpy(scene.features(_given(rows), layer="mean").features)
-    return Regions(rows, fit, twice, moved_fit, vectors.half())
+    in_steps = (vectors / _VECTOR_STEP).round().clamp(-127, 127).to(torch.int8)
+    return Regions(rows, fit, twice, moved_fit, in_steps)
 
 
 def _given(boxes: Tensor) -> Proposals:
