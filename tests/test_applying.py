@@ -238,6 +238,12 @@ def test_no_findings_give_a_plain_copy_and_only_our_files_are_replaced(apply):
     assert contents("out") == {"labels/a.txt": b"mine"}
 
 
+def test_one_label_file_for_two_images_is_refused(apply):
+    yolo_set("0 .15 .4 .2 .4\n")
+    photo("set/images/b.png", 200, 100)
+    assert "stands for 2 images" in apply(missing("b.jpg")).err
+
+
 def test_other_formats_are_refused(apply):
     write("set/labels.csv", "image,x1,y1,x2,y2,label\na.jpg,10,20,50,60,cat\n")
     ran = apply(about("duplicate", 0))

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from roicli.choices import REVIEW_THRESHOLD
+from roicli.choices import DINOV2, REVIEW_THRESHOLD
 from roicli.cli import options as o
 from roicli.cli.printing import print_results
 from roicli.errors import UsageError
@@ -42,9 +42,7 @@ def review(
         float, o.option(help="Least confidence of a finding.", min=0, max=1)
     ] = REVIEW_THRESHOLD,
     box_format: o.BoxFormatOption = None,
-    weights: Annotated[Path, o.option(help="dinov2, or weights that were trained from it.")] = Path(
-        "dinov2"
-    ),
+    weights: Annotated[str, o.option(help="dinov2, or weights trained from it.")] = DINOV2,
     backbone: o.Backbone = None,
     size: o.Size = None,
     cache: Annotated[

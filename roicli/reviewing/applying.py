@@ -1,7 +1,7 @@
 """Writing a corrected copy of a dataset's label files."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path, PurePath
 
@@ -15,21 +15,22 @@ from roicli.reviewing.editors import coco, voc, yolo
 from roicli.writing.directories import ResultDirectory
 
 Editor = Callable[[Path, list[Corrections], Dataset], bytes]
+_OF_ONE_IMAGE: dict[tuple[str, str], Editor] = {
+    (".xml", "voc"): voc.corrected,
+    (".txt", "yolo"): yolo.corrected,
+}
 
 
 def editor_for(dataset: Dataset, data: Path) -> Editor:
     origins = [example.origin for example in dataset.examples if example.origin]
     if all(own.coco_image_id is not None for own in origins) and dataset.category_ids:
         return coco.corrected
-    files = [own.file for own in origins if own.file]
-    if len(set(files)) == len(files):  # one for each image
-        kinds = {
-            (own.file.suffix.lower(), own.box_format) for own in origins if own.file and own.rows
-        }
-        if kinds == {(".xml", "voc")}:
-            return voc.corrected
-        if kinds == {(".txt", "yolo")}:
-            return yolo.corrected
+    kinds = {(own.file.suffix.lower(), own.box_format) for own in origins if own.file and own.rows}
+    if len(kinds) == 1 and (editor := _OF_ONE_IMAGE.get(kinds.pop())):
+        ((path, images),) = Counter(map(_label_file, dataset.examples)).most_common(1)
+        if images > 1:
+            raise UsageError(f"{path} stands for {images} images, so it cannot be corrected")
+        return editor
     raise UsageError(
         f"{data}: `apply=` corrects COCO, VOC and YOLO labels, and these are none of them; export "
         "them as one of those and review that, or make the changes in your labelling tool"

@@ -18,7 +18,7 @@ from roicli.reviewing.images import BACKGROUND_IOU, FOLDS, ReviewedImage
 
 _LANDMARKS = 2048
 _SHARPNESS, _PENALTY, _SIZE_WEIGHT = 1.5, 0.5, 0.1
-_BACKGROUND_CANDIDATES = 6  # from each image
+_BACKGROUND_CANDIDATES = 2  # from each image
 _BATCH_ROWS = 2048
 
 

@@ -94,6 +94,8 @@ def _box_cues(given: Scored, labels: Tensor, image: _Labelled) -> tuple[Tensor, 
     is_rival = (image.labels == rival[:, None]) & others
     likeness = (1 - torch.cdist(given.points, image.boxes.points).square() / 2).clamp(min=0)
     around = image.boxes.regions.boxes
+    inside = share_inside(regions.boxes, around)
+    holds_rival = _most(share_inside(around, regions.boxes).T * is_rival)  # as a sofa does people
     size = area(regions.boxes).clamp(1, 100**2).log() / 2 - 4
     stay = paired_overlaps(regions.boxes, regions.moved)[0]
     cues = [
@@ -106,8 +108,11 @@ def _box_cues(given: Scored, labels: Tensor, image: _Labelled) -> tuple[Tensor, 
         size * own_score,
         size * rival_score,
         _most(likeness * is_rival),  # the like of it has the other label in this image
-        _most(iou(regions.boxes, around) * is_rival),  # the other object shows within this box
-        _most(share_inside(regions.boxes, around) * others),
+        _most(iou(regions.boxes, around) * is_rival),
+        (inside * is_rival).sum(1).clamp(max=1),
+        holds_rival,
+        holds_rival * rival_score,
+        _most(inside * others),
         regions.fit,
         regions.moved_fit,
         stay,
@@ -115,6 +120,8 @@ def _box_cues(given: Scored, labels: Tensor, image: _Labelled) -> tuple[Tensor, 
         size * stay,
         stay * regions.moved_fit,
         _most(iou(regions.moved, around) * others),  # the head is drawn to a neighbour
+        _most(share_inside(around, regions.moved).T * others),  # or would take one in
+        stay.clamp(max=0.4),
     ]
     return torch.stack(cues, 1), rival
 

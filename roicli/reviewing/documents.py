@@ -73,9 +73,8 @@ def choose_format(name: str | None, output: Path | None) -> str:
     """The format called `name`, else the one that the output's suffix selects, else JSONL."""
     check_choice("format", name and name.lower(), list(FORMATS))
     suffix = output.suffix.lower()[1:] if output else ""
-    return (name or "").lower() or {"htm": "html"}.get(
-        suffix, suffix if suffix in FORMATS else "jsonl"
-    )
+    by_suffix = "html" if suffix == "htm" else suffix if suffix in FORMATS else "jsonl"
+    return name.lower() if name else by_suffix
 
 
 @contextmanager

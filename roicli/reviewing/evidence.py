@@ -47,7 +47,7 @@ class Regions(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """Rows for the `labelled` boxes, as many shaken, as many strayed, and the candidates."""
+    """Four `parts` of rows: `labelled` boxes, as many shaken, as many strayed, and candidates."""
 
     regions: Regions
     labelled: int
@@ -72,9 +72,8 @@ def gather_evidence(
                 raise InputError(f"{len(example.boxes):,} boxes; the limit is {MOST_BOXES:,}")
             path = store.path(example) if store else None
             if (regions := _stored(path)) is None:
-                regions = look_at(
-                    detector.encode(example.path), torch.tensor(example.boxes).float()
-                )
+                boxes = torch.tensor(example.boxes).float()
+                regions = look_at(detector.encode(example.path), boxes)
                 _store(path, regions)
             return Evidence(regions, len(example.boxes))
         except (InputError, OSError) as error:
@@ -124,9 +123,8 @@ def _shaken(boxes: Tensor, image_hw: tuple[int, int], random: torch.Generator) -
     options = clip(boxes + steps * sizes(boxes).repeat(1, 2), image_hw)
     wanted = torch.empty(len(boxes)).uniform_(*_LOOSE_IOU, generator=random)
     reached, _ = paired_overlaps(options.flatten(0, 1), boxes.repeat(_TRIES, 1))
-    return options[
-        (reached.view(_TRIES, len(boxes)) - wanted).abs().argmin(0), torch.arange(len(boxes))
-    ]
+    nearest = (reached.view(_TRIES, len(boxes)) - wanted).abs().argmin(0)
+    return options[nearest, torch.arange(len(boxes))]
 
 
 def _strayed(boxes: Tensor, image_hw: tuple[int, int], random: torch.Generator) -> Tensor:

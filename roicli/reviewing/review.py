@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from roicli.choices import REVIEW_THRESHOLD
+from roicli.choices import DINOV2, REVIEW_THRESHOLD
 from roicli.errors import UsageError, check_range
 from roicli.files import Protected
 from roicli.reading.datasets.listing import EVERY_IMAGE
@@ -33,7 +33,7 @@ def review(
     apply: Findings | None = None,
     threshold: float = REVIEW_THRESHOLD,
     box_format: str | None = None,
-    weights: Place = "dinov2",
+    weights: Place = DINOV2,
     backbone: Place | None = None,
     size: int | None = None,
     cache: bool = True,
