@@ -27,8 +27,8 @@ def out_of_fold(labels: Path, folds: int, epochs: int | None) -> list[Json]:
     return [found[name] for name in names]
 
 
-def cleanlab_findings(labels: Path, detections: list[Json]) -> list[Json]:
-    """Its three kinds of issue, at its default settings, in the form of `roicli review`."""
+def cleanlab_findings(labels: Path, detections: list[Json], sure: float) -> list[Json]:
+    """Its three kinds of issue, in the form of `roicli review`. It heeds scores above `sure`."""
     from cleanlab.object_detection import rank
 
     document = json.loads(labels.read_text())
@@ -47,9 +47,12 @@ def cleanlab_findings(labels: Path, detections: list[Json]) -> list[Json]:
     inputs = {"labels": given, "predictions": predicted}
     findings = []
     for kind, scores in (
-        ("wrong-label", rank.compute_swap_box_scores(**inputs)),
-        ("loose", rank.compute_badloc_box_scores(**inputs)),
-        ("missing", rank.compute_overlooked_box_scores(**inputs)),
+        ("wrong-label", rank.compute_swap_box_scores(**inputs, high_probability_threshold=sure)),
+        (
+            "loose",
+            rank.compute_badloc_box_scores(**inputs, low_probability_threshold=min(sure, 0.5)),
+        ),
+        ("missing", rank.compute_overlooked_box_scores(**inputs, high_probability_threshold=sure)),
     ):
         for image, own, boxes, qualities in zip(
             document["images"], owned, predicted, scores, strict=True

@@ -15,6 +15,8 @@ from roicli.reading.datasets.load import load_dataset
 from roicli.speed.memory import tune_process_memory
 from roicli.writing.tables import table
 
+CLEANLAB_THRESHOLDS = (0.95, 0.7, 0.5, 0.3)  # the first, its default, few of our scores reach
+
 
 def is_about(finding: Json, mistake: Json) -> bool:
     if finding["image"] != mistake["image"]:
@@ -65,16 +67,18 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         labels = Path(folder, "labels.json")
         planted = plant(dataset, options.kinds, options.seed, labels)
-        tools = {"roicli review": lambda: roicli.review(labels, cache=False)}
+        started = time.process_time()
+        findings = roicli.review(labels, cache=False)
+        print(f"roicli review: {time.process_time() - started:.0f} s of CPU time")
+        print(scores(findings, planted, dataset.classes))
         if options.cleanlab:
-            tools["cleanlab"] = lambda: cleanlab_peer.cleanlab_findings(
-                labels, cleanlab_peer.out_of_fold(labels, options.cleanlab, options.epochs)
-            )
-        for name, run in tools.items():
             started = time.process_time()
-            findings = run()
-            print(f"{name}: {time.process_time() - started:.0f} s of CPU time")
-            print(scores(findings, planted, dataset.classes))
+            detections = cleanlab_peer.out_of_fold(labels, options.cleanlab, options.epochs)
+            print(f"detections for cleanlab: {time.process_time() - started:.0f} s of CPU time")
+            for sure in CLEANLAB_THRESHOLDS:
+                findings = cleanlab_peer.cleanlab_findings(labels, detections, sure)
+                print(f"cleanlab, heeding scores above {sure}")
+                print(scores(findings, planted, dataset.classes))
 
 
 if __name__ == "__main__":
