@@ -244,6 +244,12 @@ def test_one_label_file_for_two_images_is_refused(apply):
     assert "stands for 2 images" in apply(missing("b.jpg")).err
 
 
+def test_findings_may_have_been_through_pandas(apply):
+    yolo_set("0 .15 .4 .2 .4\n")
+    assert apply(about("not-an-object", 0.0, suggested_box=None, duplicate_of=None)).code == 0
+    assert contents("out") == {"labels/a.txt": b""}
+
+
 def test_other_formats_are_refused(apply):
     write("set/labels.csv", "image,x1,y1,x2,y2,label\na.jpg,10,20,50,60,cat\n")
     ran = apply(about("duplicate", 0))

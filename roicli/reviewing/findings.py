@@ -106,6 +106,9 @@ def listed_findings(records: Iterable[Any], origin: str) -> Iterator[tuple[str, 
 
 
 def _checked(record: Any, place: str) -> tuple[str, Finding]:
+    if isinstance(record, dict):  # pandas writes 17.0 in a column that has gaps
+        ids = ((name, record.get(name)) for name in ("id", "duplicate_of"))
+        record = record | {k: int(v) for k, v in ids if isinstance(v, float) and v.is_integer()}
     try:
         return place, msgspec.convert(record, Finding)
     except msgspec.ValidationError as error:
