@@ -29,7 +29,7 @@ MARKDOWN = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("weights/*.m
 PAGES = {
     "detecting": True, "evaluation": True, "training": False, "checkpoints": False,
     "scaling": False, "features": False, "inputs": False, "boxes": False, "output": False,
-    "pooling": False,
+    "pooling": False, "scoring": False,
 }  # fmt: skip
 NEEDS_A_DOWNLOAD = re.compile(r"--weights (dinov2|imagenet)|--prompt|roicli review")
 BLOCK = re.compile(r"(<!-- not run: .+ -->\n)?```(sh|console)\n((?s:.*?))```")
@@ -120,3 +120,29 @@ def test_blocks_are_read_as_a_person_would():
         "```sh\nroicli c --weights dinov2\n```\n```sh\nroicli d \\\n-o e\nroicli f\n```\n"
     )
     assert list(commands(text)) == ["roicli a", "roicli d  -o e", "roicli f"]
+
+
+def prose(path):
+    return re.sub(r"```.*?```", "", path.read_text(), flags=re.DOTALL)
+
+
+def anchors(path):
+    """The headings' names in a link, by GitHub's rule."""
+    headings = re.findall(r"^#+ (.*)", prose(path), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere():
+    broken = []
+    for page in MARKDOWN:
+        for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page)):
+            name, _, anchor = link.partition("#")
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.relative_to(ROOT)}: {link}")
+    assert not broken
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"\]\(docs/([\w-]+\.md)\)", (ROOT / "README.md").read_text())
+    assert set(listed) == {page.name for page in ROOT.glob("docs/*.md")}
