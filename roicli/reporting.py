@@ -5,7 +5,7 @@ only the command line does.
 """
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import TypeVar
@@ -47,8 +47,9 @@ def progress(title: str, total: int | None, done: int = 0) -> AbstractContextMan
     return display(title, total, done) if display else nullcontext(lambda note="": None)
 
 
-def track(items: Sequence[Item], title: str) -> Iterator[Item]:
-    with progress(title, len(items)) as advance:
+def track(items: Iterable[Item], title: str, total: int | None = None) -> Iterator[Item]:
+    """The items, as steps of a progress block. `total` is for those that have no length."""
+    with progress(title, len(items) if isinstance(items, Sized) else total) as advance:
         for item in items:
             yield item
             advance()

@@ -21,7 +21,6 @@ from roicli.speed.transformer import Int8Block, QuickAttention, recording_ranges
 
 _FLOAT_MLPS = BLOCKS[:3]  # in int8 they alone put line art's features 87% off, and photos' 14%
 _CACHED_STEP = 1 / 24  # the taps have unit variance
-_CPU = torch.device("cpu")
 
 
 def runs_in_float32(name: str) -> bool:
@@ -57,7 +56,7 @@ class AsBytes(nn.Module):
 @torch.no_grad()
 def transformer_ranges(weights: Weights, photos: Sequence[Path]) -> dict[str, list[float]]:
     """From photos and from pages unlike any photo, so that they hold for every dataset."""
-    names = [name for name in Dinov2.layer_names if name not in Dinov2.tuned_layers(None)]
+    names = Dinov2.frozen_layers(None)
     transformer = Transformer({name: as_module(weights.layers[name]) for name in names})
     blocks = [block for block in transformer.modules() if isinstance(block, TransformerBlock)]
     rules = weights.spec.preprocessing

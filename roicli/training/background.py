@@ -18,7 +18,7 @@ from roicli.model.spec import BACKGROUND_LAYER
 from roicli.model.weights import Factor, Weights
 from roicli.ops.boxes import has_area, nms
 from roicli.reading.images import read_named_image
-from roicli.reporting import progress
+from roicli.reporting import track
 from roicli.results.types import Array
 from roicli.scene import Scene
 from roicli.speed.calibrate import spread
@@ -40,11 +40,7 @@ def with_background(weights: Weights, photos: Sequence[Path], device: str) -> We
             weights, scene, likely_objects(scene, overlap=0.3)[: _ROWS // len(photos)].numpy()
         )
 
-    rows = []
-    with progress("Photos", len(photos)) as advance:
-        for own in detector.map(rows_of, photos):
-            rows.append(own)
-            advance()
+    rows = list(track(detector.map(rows_of, photos), "Photos", len(photos)))
     return weights.with_layers({BACKGROUND_LAYER: (Factor(torch.cat(rows)).quantised(),)})
 
 

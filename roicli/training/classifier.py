@@ -4,6 +4,7 @@ The RPN, the box regression and the fit serve any class, so they stay as they ar
 """
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from roicli.model.weights import Factor, Weights
 from roicli.ops.boxes import has_area, iou
 from roicli.ops.logistic import fit_logistic
 from roicli.reading.examples import Dataset, Example
-from roicli.reporting import note, progress
+from roicli.reporting import note, track
 from roicli.training.background import background_unlike, likely_objects, region_rows
 from roicli.training.targets import best_truth
 
@@ -50,13 +51,8 @@ def fit_classifier(
 
 def with_fitted_classifier(source: Weights, dataset: Dataset, detector: Detector) -> Weights:
     """`detector` runs the `source` weights."""
-    parts = []
-    with progress("Images", len(dataset.examples)) as advance:
-        for part in detector.map(
-            lambda own: _labelled_rows(source, detector, own), dataset.examples
-        ):
-            parts.append(part)
-            advance()
+    parts = detector.map(partial(_labelled_rows, source, detector), dataset.examples)
+    parts = track(parts, "Images", len(dataset.examples))
     rows, labels = (torch.cat(column) for column in zip(*parts, strict=True))
     stored = background_unlike(source, rows[labels > 0], labels[labels > 0])
 

@@ -35,7 +35,7 @@ class FrozenLayers:
         self._layers = accelerate_backbone(weights, precision, device, before)
         self._cache, self._device = cache, device
         backbone, rules = backbone_of(weights.spec), weights.spec.preprocessing
-        names = [name for name in backbone.layer_names if name not in backbone.tuned_layers(before)]
+        names = backbone.frozen_layers(before)
         ranges = [weights.ranges.get(name) for name in names]
         values = digest(*(weights.layers[name] for name in names))
         identity = repr((values, ranges, rules, precision, int8_weight_limit()))

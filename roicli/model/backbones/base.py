@@ -50,6 +50,11 @@ class Backbone(nn.Sequential, ABC):
         """The layers in the second half of `split`."""
         return cls.layer_names[cls.layer_names.index(first_tuned) :] if first_tuned else ()
 
+    @classmethod
+    def frozen_layers(cls, first_tuned: str | None) -> list[str]:
+        """The layers in the first half of `split`."""
+        return [name for name in cls.layer_names if name not in cls.tuned_layers(first_tuned)]
+
     def split(self, first_tuned: str | None) -> tuple[nn.Sequential, nn.Sequential]:
         """The parts before a layer, and those from it on. With None, the second half is empty."""
         parts = list(self.named_children())
