@@ -10,6 +10,7 @@ from pathlib import Path
 
 from roicli.errors import UsageError
 
+Place = str | os.PathLike[str]
 SIGNATURE = "made by roicli"  # in the metadata of pictures, which need no stamp
 _LOCK_SECONDS = 0.5  # outwaits a process that is only looking at the lock, or letting go of it
 

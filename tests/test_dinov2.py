@@ -17,6 +17,7 @@ import roicli
 from roicli import Detector
 from roicli.model.fit_head import FitPooling
 from roicli.model.head import Scores
+from roicli.model.optimiser import orthogonalised
 from roicli.model.storage import load_weights, read_tensors
 from roicli.model.transformer import Attention
 from roicli.model.weights import digest
@@ -26,10 +27,9 @@ from roicli.speed import transformer
 from roicli.speed.calibrate import SAMPLES, with_ranges
 from roicli.speed.hardware import has_int8
 from roicli.training import fit_losses
-from roicli.training.muon import orthogonalised
 from roicli.training.other_objects import UNSURE, with_other_objects
 from roicli.training.trainer import Trainer
-from roicli.training.views import View
+from roicli.training.views import View, Window
 
 BOXES = [[5, 5, 60, 70], [40, 20, 120, 90], [70, 60, 90, 80]]
 
@@ -140,9 +140,8 @@ def test_the_backbone_is_not_stored_and_is_checked(cli, dinov2):
 
 def view_of(boxes, labels, ignored=()):
     boxes, ignored = (torch.tensor(rows).float().view(-1, 4) for rows in (boxes, ignored))
-    return View(
-        None, 0, torch.zeros(200, 200, 3), boxes, torch.tensor(labels).long(), ignored, None
-    )
+    pixels, labels = torch.zeros(200, 200, 3), torch.tensor(labels).long()
+    return View(None, 0, pixels, boxes, labels, ignored, None, boxes[:0], Window())
 
 
 def test_regions_take_a_labelled_object_first_and_nothing_from_a_crowd():

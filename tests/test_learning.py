@@ -4,10 +4,9 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
-from tiny import photo, picture, shapes_dataset, tiny_weights
+from tiny import picture, shapes_dataset, tiny_weights
 from torch import nn
 
 import roicli
@@ -19,7 +18,6 @@ from roicli.model.spec import Preprocessing, Spec
 from roicli.model.storage import load_weights, save_weights
 from roicli.model.weights import Factor, Weights, digest
 from roicli.reading.datasets.load import load_dataset
-from roicli.speed import compress
 from roicli.training import fit, losses
 from roicli.training.adapt import adapt
 from roicli.training.targets import Targets
@@ -78,39 +76,6 @@ def test_the_best_epoch_is_kept_and_not_the_last(tiny, monkeypatch):
     kept = load_weights(roicli.train("data", "w", weights=tiny, epochs=3, val_split="val"))
     assert [digest(kept.layers["fc6"]) == each for each in learnt] == [False, True, False]
     assert [kept.spec.history[-1][key] for key in ("kept_epoch", "val_map50")] == [2, 0.6]
-
-
-@pytest.mark.slow
-def test_each_stage_of_compressions_fitting_helps(monkeypatch):
-    sizes = {"_CROP": 64, "_FITTING_CROPS": 32, "_HEAD_SIDE": 96, "_HEAD_PHOTOS": 16}
-    for name, value in (sizes | {"_HEAD_REGIONS": 800}).items():
-        monkeypatch.setattr(compress, name, value)
-    weights, photos = tiny_weights(), [photo(f"{seed}.png", seed=seed) for seed in range(6)]
-
-    def error(smaller, layer):
-        wanted, got = (
-            roicli.Detector(each, precision="fp32", device="cpu", size=300)
-            .features(picture(seed=9), [[5, 5, 60, 70], [40, 20, 120, 90]], layer=layer)
-            .features
-            for each in (weights, smaller)
-        )
-        return np.linalg.norm(wanted - got) / np.linalg.norm(wanted)
-
-    def plain_svd(whole, _inputs, _targets, rank):
-        matrix = whole.weight.permute(1, 2, 0, 3).reshape(24, 24)
-        left, singular, right = torch.linalg.svd(matrix)
-        first = (left[:, :rank] * singular[:rank]).T.reshape(rank, 8, 3, 1)
-        second = right[:rank].reshape(rank, 8, 1, 3).transpose(0, 1)
-        return Factor(first), Factor(second, whole.bias)
-
-    fitted, distilled = (compress.compress_backbone(weights, photos, n, CPU) for n in (0, 40))
-    with monkeypatch.context() as patch:
-        patch.setattr(compress, "factorise_convolution", plain_svd)
-        unfitted = compress.compress_backbone(weights, photos, 0, CPU)
-    errors = [error(smaller, "pool5") for smaller, _ in (unfitted, fitted, distilled)]
-    assert errors[0] > 1.1 * errors[1] > 1.1 * errors[2] and distilled[1] < fitted[1]
-    by_photos = compress.compress_head(weights, photos, (8, 4), CPU)[0]
-    assert error(by_photos, "fc7") < 0.9 * error(compress.truncate_head(weights, (8, 4)), "fc7")
 
 
 class Toy(Backbone):

@@ -10,22 +10,28 @@ import slow
 import torch
 from PIL import Image
 from safetensors.torch import save_file
-from tiny import picture, random_layers, shapes_dataset, tiny_weights, voc_xml, write
-from torch.nn import functional
+from tiny import (
+    colour_passing,
+    picture,
+    random_layers,
+    shapes_dataset,
+    tiny_weights,
+    voc_xml,
+    write,
+)
 
 from roicli import Detector
 from roicli.choices import POOL_MODES
-from roicli.model.backbones.vgg16 import CONVS, FEATURE_INDICES
-from roicli.model.layers import as_module
+from roicli.model.backbones.vgg16 import FEATURE_INDICES
 from roicli.model.spec import Preprocessing, Spec
 from roicli.model.storage import load_weights, save_weights
-from roicli.model.weights import Factor, digest, multiplied_out
+from roicli.model.weights import digest
 from roicli.reading.datasets.load import load_dataset
-from roicli.speed import compress, factorise
+from roicli.speed import compress
 from roicli.training import losses, targets
 from roicli.training.adapt import adapt
 from roicli.training.trainer import Recipe, Trainer
-from roicli.training.views import make_view
+from roicli.training.views import MILD, WIDE, make_view
 
 NO_BOXES = torch.zeros(0, 4)
 
@@ -55,12 +61,7 @@ def values(path):
 @pytest.mark.slow
 def test_training_learns_to_find_shapes(cli, train, device):
     """The backbone only passes colours on, so all that is found has been learnt."""
-    passing = {
-        name: (Factor(torch.nn.init.dirac_(torch.empty(8, 8, 3, 3)), torch.zeros(8)),)
-        for name in CONVS
-    }
-    passing["conv1_1"] = (Factor(passing["conv1_1"][0].weight[:, :3], torch.zeros(8)),)
-    save_weights(tiny_weights(hidden=64).with_layers(passing), Path("start"))
+    save_weights(colour_passing(hidden=64), Path("start"))
     ran = train(
         "-o",
         "w",
@@ -85,9 +86,18 @@ def test_training_learns_to_find_shapes(cli, train, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["--tune-from none", "--tune-from conv4_1 --hard-examples"])
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "--tune-from none",
+        "--tune-from conv4_1 --hard-examples",
+        "--tune-from conv4_1 --teacher teacher --batch-size 2",
+    ],
+)
 def test_a_killed_run_ends_where_the_unbroken_one_does(train, monkeypatch, recipe):
     options = ("--epochs", 3, *recipe.split(), "--pool", "all", "--val-split", "val")
+    if "--teacher" in recipe:
+        train("-o", "teacher")
     train("-o", "whole", *options)
     backpropagate = Trainer.backpropagate
 
@@ -284,7 +294,8 @@ def test_the_classic_whole_model_trains_from_imagenet_and_compresses(cli, monkey
     )
 
     for name, value in {
-        "_CROP": 48,
+        "_FITTING_SIDE": 48,
+        "_IMITATED_SIDE": 48,
         "_HEAD_SIDE": 64,
         "_HEAD_PHOTOS": 8,
         "_HEAD_REGIONS": 400,
@@ -315,35 +326,7 @@ def test_the_classic_whole_model_trains_from_imagenet_and_compresses(cli, monkey
     ]
 
 
-def test_a_separable_convolution_is_recovered():
-    torch.manual_seed(0)
-    whole = Factor(
-        torch.einsum("orx,riy->oiyx", torch.randn(6, 2, 3), torch.randn(2, 5, 3)), torch.randn(6)
-    )
-    inputs, fresh = torch.randn(2, 4, 5, 60, 60)
-    fitted = factorise.factorise_convolution(
-        whole, inputs, functional.conv2d(inputs, whole.weight, whole.bias, padding=1), 2
-    )
-    expected = functional.conv2d(fresh, whole.weight, whole.bias, padding=1)
-    assert (as_module(fitted)(fresh) - expected).norm() < 0.01 * expected.norm()
-
-
-def test_matrices_are_factorised_optimally():
-    torch.manual_seed(0)
-    layer = (Factor(torch.randn(12, 20), torch.randn(12)),)
-    left, singular, right = torch.linalg.svd(layer[0].weight, full_matrices=False)
-    torch.testing.assert_close(
-        multiplied_out(factorise.truncate_matrix(layer, 3))[0].weight,
-        left[:, :3] * singular[:3] @ right[:3],
-        atol=1e-3,
-        rtol=0,
-    )
-    inputs = torch.randn(200, 3) @ torch.randn(3, 20) + 1  # they vary in three directions only
-    fitted = as_module(factorise.factorise_matrix(layer, inputs, 3))
-    torch.testing.assert_close(fitted(inputs), as_module(layer)(inputs), atol=1e-2, rtol=0)
-
-
-@pytest.mark.parametrize("augment", [False, True])
+@pytest.mark.parametrize("augment", [None, MILD, WIDE])
 def test_boxes_follow_their_objects_through_flips_and_crops(augment):
     shapes_dataset("data", train=1)
     (example,) = load_dataset(Path("data"), "train", ()).examples

@@ -52,6 +52,16 @@ def tiny_weights(channels=8, hidden=32):
     )
 
 
+def colour_passing(**more):
+    """A backbone that only passes colours on."""
+    passing = {
+        name: (Factor(torch.nn.init.dirac_(torch.empty(8, 8, 3, 3)), torch.zeros(8)),)
+        for name in CONVS
+    }
+    passing["conv1_1"] = (Factor(passing["conv1_1"][0].weight[:, :3], torch.zeros(8)),)
+    return tiny_weights(**more).with_layers(passing)
+
+
 def picture(width=120, height=90, seed=0):
     coarse = np.random.default_rng(seed).integers(0, 256, (9, 12, 3), np.uint8)
     return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)

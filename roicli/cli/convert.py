@@ -67,21 +67,25 @@ def compress(
     ),
     split: o.Split = None,
     rank: Rank = "512,256",
+    speed: Annotated[
+        float | None,
+        o.option(help="Also prune the backbone, to this many times fewer multiplications."),
+    ] = None,
     steps: Annotated[
-        int, o.option(help="Distillation steps after factorising the backbone.", min=0)
+        int, o.option(help="Steps in which the smaller backbone imitates the old one.", min=0)
     ] = 1600,
     backbone: o.Backbone = None,
     device: o.Device = "auto",
 ) -> None:
-    """Factorise a model so that it runs faster.
+    """Factorise and prune a model so that it runs faster.
 
     Example: roicli compress photos/ --weights classic.safetensors -o quick.safetensors
     """
     from roicli.tools.compress import compress
 
     compress(
-        photos, output, weights=weights, split=split, rank=_numbers(rank, "--rank"), steps=steps,
-        backbone=backbone, device=device,
+        photos, output, weights=weights, split=split, rank=_numbers(rank, "--rank"), speed=speed,
+        steps=steps, backbone=backbone, device=device,
     )  # fmt: skip
 
 

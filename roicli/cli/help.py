@@ -22,8 +22,8 @@ OPTION_HEADINGS = {
     "Model": "--weights --prompt --size --tile --max-proposals --pool --refine --backbone --siglip",
     "What is reported": "--threshold --classes --nms --max-detections",
     "Learning": "--epochs --rate --batch-size --seed --tune-from --head --hard-examples "
-    "--other-objects",
-    "A quicker model": "--calibrate --rank --steps",
+    "--other-objects --teacher --unlabelled",
+    "A quicker model": "--calibrate --speed --rank --steps",
     "Hardware and long runs": "--device --precision --jobs --cache --resume --shard --ray",
     OTHER: "--clear --version --help",
 }

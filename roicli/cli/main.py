@@ -15,7 +15,7 @@ import typer
 from roicli.cli import convert, detect, evaluate, features, inspect, review, score, train
 from roicli.cli.help import Command, Commands
 from roicli.errors import InputError, UsageError
-from roicli.speed.memory import tune_process_memory
+from roicli.speed.memory import KERNELS, TRAINING_KERNELS, tune_process_memory
 from roicli.writing.terminal import say, showing_reports
 
 # Plain help: the boxed kind takes longer to import than everything else that --help needs.
@@ -99,7 +99,7 @@ def expand_wildcards(argument: str) -> list[str]:
 
 
 def main() -> None:
-    tune_process_memory()
+    tune_process_memory(TRAINING_KERNELS if sys.argv[1:2] == ["train"] else KERNELS)
     gc.set_threshold(200_000)  # importing torch makes many objects and no garbage
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -61,6 +61,12 @@ def train(
         Path | None,
         o.option(help="Boxes of things that the labels leave out, to teach dinov2's proposals."),
     ] = None,
+    teacher: Annotated[
+        Path | None, o.option(help="A more accurate model of the same classes, to learn from too.")
+    ] = None,
+    unlabelled: Annotated[
+        Path | None, o.option(help="More photos, which the teacher labels.", metavar="DIR")
+    ] = None,
     use_cache: Annotated[
         bool, o.option("--cache/--no-cache", help="Keep a frozen backbone's maps on disk.")
     ] = True,
@@ -80,8 +86,8 @@ def train(
         data, output, split=split, val_split=val_split, epochs=epochs, seed=seed, resume=resume,
         weights=weights, backbone=backbone, tune_from=tune_from, head=head, pool=pool,
         proposals=proposals, box_format=box_format, size=size, batch_size=batch_size, rate=rate,
-        hard_examples=hard_examples, other_objects=other_objects, cache=use_cache, device=device,
-        precision=precision,
+        hard_examples=hard_examples, other_objects=other_objects, teacher=teacher,
+        unlabelled=unlabelled, cache=use_cache, device=device, precision=precision,
     )  # fmt: skip
 
 

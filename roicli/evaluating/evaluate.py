@@ -1,6 +1,5 @@
 """`roicli.evaluate`, and the quicker score that training takes after each epoch."""
 
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -13,7 +12,7 @@ from roicli.evaluating.metrics import Predictions
 from roicli.evaluating.plots import check_plot_file, plot_curves
 from roicli.evaluating.report import Evaluation, Report, proposal_recall
 from roicli.evaluating.stored import stored_detections
-from roicli.files import locked
+from roicli.files import Place, locked
 from roicli.reading.datasets.load import VALIDATION_SPLITS, load_dataset, with_proposals
 from roicli.reading.examples import Dataset, Example
 from roicli.reporting import progress, warn
@@ -23,19 +22,17 @@ from roicli.text import some
 if TYPE_CHECKING:
     from roicli.detector import Detector
 
-File = str | os.PathLike[str]
-
 
 def evaluate(
-    data: File,
+    data: Place,
     *,
     split: str | None = None,
-    weights: File | None = None,
-    prompt: File | Sequence[str] | None = None,
-    detections: File | None = None,
+    weights: Place | None = None,
+    prompt: Place | Sequence[str] | None = None,
+    detections: Place | None = None,
     class_map: Mapping[str, str] | None = None,
-    plot: File | None = None,
-    proposals: File | None = None,
+    plot: Place | None = None,
+    proposals: Place | None = None,
     box_format: str | None = None,
     threshold: float = EVALUATION_THRESHOLD,
     nms: float | None = None,
@@ -45,8 +42,8 @@ def evaluate(
     pool: str | None = None,
     size: int | None = None,
     tile: bool = False,
-    backbone: File | None = None,
-    siglip: File | None = None,
+    backbone: Place | None = None,
+    siglip: Place | None = None,
     device: str = "auto",
     precision: str = "auto",
     jobs: int | None = None,

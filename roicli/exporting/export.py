@@ -19,8 +19,8 @@ from roicli.errors import UsageError
 from roicli.exporting.graphs import PRODUCER, Graph, SecondStage, WholeDetector
 from roicli.exporting.layers import make_exportable
 from roicli.extras import check_installed, require
-from roicli.files import Protected, check_output_file, locked, replacing
-from roicli.model.storage import Place, load_weights, weights_file
+from roicli.files import Place, Protected, check_output_file, locked, replacing
+from roicli.model.storage import load_weights, weights_file
 from roicli.reporting import note
 from roicli.running.model import warn_if_untrained_mode
 from roicli.speed.threads import within_allowed_cores

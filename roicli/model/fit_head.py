@@ -85,8 +85,8 @@ class FitHead(Head):
         self.fc6_side, self.fc6_norm = layers["fc6_side"], layers["fc6_norm"]
         self.cls_mean, self.fit_score = layers["cls_mean"], layers["fit_score"]
 
-    def forward(self, pooled: Any) -> Scores:
-        fc7 = in_float32(self.features(pooled, "fc7"))
+    def outputs(self, pooled: Any, fc7: Tensor) -> Scores:
+        fc7 = in_float32(fc7)
         logits = self.cls_score(fc7).float() + self.cls_mean(in_float32(pooled.mean))
         deltas = self.bbox_pred(fc7)[:, None] * self.delta_scales
         fit = self.fit_score(fc7)[:, 0].float()

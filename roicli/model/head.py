@@ -42,9 +42,12 @@ class Head(nn.Module):
         self.delta_scales = nn.Buffer(torch.tensor(delta_scales).float(), persistent=False)
 
     def forward(self, pooled: Tensor) -> Scores:
-        fc7 = self.dropout(self.features(pooled, "fc7"))  # (R,4096)
-        logits = self.cls_score(in_float32(fc7))  # (R,K)
-        deltas = self.bbox_pred(in_float32(fc7)).unflatten(1, (-1, 4))  # (R,K,4)
+        return self.outputs(pooled, self.features(pooled, "fc7"))
+
+    def outputs(self, pooled: Tensor, fc7: Tensor) -> Scores:
+        fc7 = in_float32(self.dropout(fc7))  # (R,4096)
+        logits = self.cls_score(fc7)  # (R,K)
+        deltas = self.bbox_pred(fc7).unflatten(1, (-1, 4))  # (R,K,4)
         return Scores(logits.float(), deltas * self.delta_scales)
 
     def features(self, pooled: Tensor, layer: str) -> Tensor:

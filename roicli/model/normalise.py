@@ -7,14 +7,12 @@ from roicli.model.spec import Preprocessing
 
 
 class Normalise(nn.Module):
-    """(N,H,W,3) RGB in 0-255 becomes (N,3,H,W) of (pixel - mean) / std, counted in `step`s."""
+    """(N,H,W,3) RGB in 0-255 becomes (N,3,H,W) of (pixel - mean) / std."""
 
-    def __init__(
-        self, rules: Preprocessing, dtype: torch.dtype = torch.float32, step: float = 1.0
-    ) -> None:
+    def __init__(self, rules: Preprocessing, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.reverses_channels, self.dtype = rules.channel_order == "bgr", dtype
-        gain = 1 / (torch.tensor(rules.std) * step)
+        gain = 1 / torch.tensor(rules.std)
         self.gain = nn.Buffer(gain, persistent=False)
         self.offset = nn.Buffer(-torch.tensor(rules.mean) * gain, persistent=False)
 

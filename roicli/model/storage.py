@@ -16,7 +16,7 @@ from torch import Tensor
 
 from roicli.choices import DINOV2
 from roicli.errors import UsageError
-from roicli.files import Protected, check_output_file, locked, replacing
+from roicli.files import Place, Protected, check_output_file, locked, replacing
 from roicli.model.backbones import BACKBONES, backbone_of
 from roicli.model.fit_head import FitHead
 from roicli.model.head import Head
@@ -26,7 +26,6 @@ from roicli.model.weights import Factor, Layer, Weights, digest, raw_bytes
 
 FORMAT_VERSION = 2
 _PARTS = ("weight", "bias", "scale")
-Place = str | os.PathLike[str]
 
 
 def weights_file(weights: Place | None = None) -> Path:

@@ -79,16 +79,23 @@ class Weights:
 
 
 def multiplied_out(layer: Layer) -> Layer:
-    """A chain of matrices as one."""
+    """A chain of matrices, or a 3x1 and a 1x3 convolution, as one."""
     whole = Factor(layer[0].float_weight(), layer[0].bias)
     for factor in layer[1:]:
         weight = factor.float_weight()
+        if weight.ndim == 4:  # not exact at a map's left and right edge, where the first is padded
+            product, weight = (
+                torch.einsum("orax,riyb->oiyx", weight, whole.weight),
+                weight.sum((2, 3)),
+            )
+        else:
+            product = weight @ whole.weight
         biases = [
             bias
             for bias in (factor.bias, None if whole.bias is None else weight @ whole.bias)
             if bias is not None
         ]
-        whole = Factor(weight @ whole.weight, torch.stack(biases).sum(0) if biases else None)
+        whole = Factor(product, torch.stack(biases).sum(0) if biases else None)
     return (whole,)
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from roicli.choices import DINOV2
 from roicli.detector import Detector
+from roicli.files import Place
 from roicli.model.spec import Spec
-from roicli.model.storage import Place, load_weights, weights_file
+from roicli.model.storage import load_weights, weights_file
 from roicli.prompting.names import names_file
 from roicli.prompting.prompt import as_prompt
 from roicli.reporting import warn

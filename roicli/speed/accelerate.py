@@ -17,46 +17,41 @@ from roicli.model.pooling import RoIPooling
 from roicli.model.spec import BACKGROUND_LAYER, OUTPUT_LAYERS
 from roicli.model.weights import Weights
 from roicli.ops.pooling import TORCHVISION_RULES
-from roicli.speed import dinov2
+from roicli.speed import chain, dinov2
 from roicli.speed.chunks import ChunkedRCNN
-from roicli.speed.hardware import FLOAT_TYPES, float_precision, int8_weight_limit
-from roicli.speed.int8 import SIGNED_ZERO, Int8Layer, Int8MaxPool, Int8Normalise
-from roicli.speed.overflow import GuardedBackbone
+from roicli.speed.hardware import FLOAT_TYPES, float_precision
 from roicli.speed.pooling import QuickPooling
-
-_BEFORE_OUTPUT_LAYERS = ("rpn_conv", "fc7")
 
 
 def accelerate(
     weights: Weights, precision: str, device: torch.device, pool: str | None = None
-) -> tuple[Normalise, FasterRCNN]:
+) -> tuple[nn.Module, FasterRCNN]:
     """The model for inference at a precision, after the module that prepares its pixels."""
     plain = build_model(weights, _quick_layers(weights, weights.layers, precision), pool)
     # fp32 is the reference, so it keeps torchvision's kernels where there are any.
     is_reference = precision == "fp32" and plain.pool.rule in TORCHVISION_RULES
+    prepare, backbone = _quick_backbone(plain.backbone, weights, precision, device)
     model = ChunkedRCNN(
-        _quick_backbone(plain.backbone, weights, precision, device),
+        backbone,
         plain.rpn,
         plain.pool if is_reference else quick_pooling(plain.pool, device),
         plain.head,
         plain.coder,
     )
     model.head.dropout = nn.Identity()
-    return _normalise(weights, precision).to(device), model.to(device).eval()
+    return prepare.to(device), model.to(device).eval()
 
 
 def accelerate_backbone(
     weights: Weights, precision: str, device: torch.device, before: str | None = None
 ) -> nn.Module:
     """From pixels to the backbone's maps, or to the input of its layer called `before`."""
-    plain = _backbone(weights, precision, before)
-    parts = [
-        _normalise(weights, precision),
-        _quick_backbone(plain, weights, precision, device, before),
-    ]
-    if precision == "int8" and _is_dinov2(weights):
+    kind = backbone_of(weights.spec)
+    plain = kind(weights.spec, _quick_layers(weights, kind.layer_names, precision)).split(before)[0]
+    parts = nn.Sequential(*_quick_backbone(plain, weights, precision, device, before))
+    if precision == "int8" and kind is Dinov2:
         parts.append(dinov2.AsBytes())
-    return nn.Sequential(*parts).to(device)
+    return parts.to(device)
 
 
 def quick_pooling(plain: RoIPooling, device: torch.device) -> RoIPooling:
@@ -68,41 +63,17 @@ def quick_pooling(plain: RoIPooling, device: torch.device) -> RoIPooling:
     return QuickPooling(plain)
 
 
-def _is_dinov2(weights: Weights) -> bool:
-    """Only its transformer is int8. In a chain of convolutions, all but the output layers are."""
-    return backbone_of(weights.spec) is Dinov2
-
-
-def _normalise(weights: Weights, precision: str) -> Normalise:
-    rules = weights.spec.preprocessing
-    if precision == "int8" and not _is_dinov2(weights):
-        return Int8Normalise(rules)
-    return Normalise(rules, FLOAT_TYPES[float_precision(precision)])
-
-
 def _quick_layers(weights: Weights, names: Iterable[str], precision: str) -> dict[str, nn.Module]:
-    of_backbone = backbone_of(weights.spec).layer_names
-
     def quick(name: str) -> nn.Module:
-        if name in OUTPUT_LAYERS or (precision == "int8" and dinov2.runs_in_float32(name)):
-            return as_module(weights.layers[name])
-        if precision != "int8" or _is_dinov2(weights):
-            return as_module(weights.layers[name], FLOAT_TYPES[float_precision(precision)])
-        return Int8Layer(
-            weights.layers[name],
-            weights.ranges[name],
-            int8_weight_limit(),
-            input_zero=SIGNED_ZERO if name == of_backbone[0] else 0,
-            float_output=name in _BEFORE_OUTPUT_LAYERS,
+        if precision == "int8":
+            return (dinov2 if backbone_of(weights.spec) is Dinov2 else chain).int8_layer(
+                weights, name
+            )
+        return as_module(
+            weights.layers[name], FLOAT_TYPES["fp32" if name in OUTPUT_LAYERS else precision]
         )
 
     return {name: quick(name) for name in names if name != BACKGROUND_LAYER}
-
-
-def _backbone(weights: Weights, precision: str, before: str | None) -> nn.Module:
-    backbone = backbone_of(weights.spec)
-    layers = _quick_layers(weights, backbone.layer_names, precision)
-    return backbone(weights.spec, layers).split(before)[0]
 
 
 def _quick_backbone(
@@ -111,17 +82,12 @@ def _quick_backbone(
     precision: str,
     device: torch.device,
     before: str | None = None,
-) -> nn.Module:
-    """Swaps a backbone's parts for those that suit its quick layers."""
-    if _is_dinov2(weights) and device.type == "cpu":
-        dinov2.quicken(backbone, weights, precision)
-        return backbone
-    if precision != "int8":
-        return backbone
-    for name, part in list(backbone.named_children()):
-        if isinstance(part, nn.ReLU):  # the int8 layer before it has done that
-            setattr(backbone, name, nn.Identity())
-        elif isinstance(part, nn.MaxPool2d):
-            setattr(backbone, name, Int8MaxPool(part.ceil_mode))
+) -> tuple[nn.Module, nn.Module]:
+    """What prepares its pixels, and the backbone with the parts that suit its quick layers."""
     exact = float_precision(precision)
-    return GuardedBackbone(backbone, partial(_backbone, weights, exact, before), FLOAT_TYPES[exact])
+    if backbone_of(weights.spec) is Dinov2 and device.type == "cpu":
+        dinov2.quicken(backbone, weights, precision)
+    elif precision == "int8":
+        in_floats = partial(accelerate_backbone, weights, exact, device, before)
+        return nn.Identity(), chain.int8_backbone(backbone, in_floats)
+    return Normalise(weights.spec.preprocessing, FLOAT_TYPES[exact]), backbone

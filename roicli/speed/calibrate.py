@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from roicli.building import build_model, float_layers
 from roicli.inference.encoded import EncodedImage
@@ -108,7 +108,7 @@ def spread(items: Sequence[Item], count: int) -> Sequence[Item]:
 
 
 def _encoder(
-    weights: Weights, normalise: Normalise, model: FasterRCNN
+    weights: Weights, normalise: nn.Module, model: FasterRCNN
 ) -> Callable[[Path], EncodedImage]:
     rules, stride = weights.spec.preprocessing, backbone_of(weights.spec).stride
     return lambda path: EncodedImage.of(

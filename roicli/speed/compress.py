@@ -1,7 +1,7 @@
-"""Makes a model cheaper by factorising its layers, guided by photos. No labels are needed."""
+"""Makes a model cheaper by pruning and factorising it, guided by photos. No labels are needed."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,83 +10,101 @@ from PIL import Image
 from torch import Tensor, nn
 
 from roicli.model.backbones import backbone_of
+from roicli.model.backbones.base import Width
 from roicli.model.layers import as_layer, as_module
 from roicli.model.normalise import Normalise
 from roicli.model.optimiser import Optimiser
 from roicli.model.pooling import RoIPooling
 from roicli.model.spec import FCS
-from roicli.model.weights import Layer, Weights
+from roicli.model.weights import Factor, Layer, Weights, multiplied_out
 from roicli.ops.boxes import as_rois
 from roicli.reading.images import read_named_image
 from roicli.reporting import track
 from roicli.speed.accelerate import accelerate_backbone
 from roicli.speed.factorise import factorise_convolution, factorise_matrix, truncate_matrix
-from roicli.speed.hardware import FLOAT_TYPES, fastest_training_float
+from roicli.speed.hardware import FLOAT_TYPES, choose_precision, fastest_training_float
 from roicli.speed.pooling import QuickPooling
+from roicli.speed.prune import best_channels, reading_fewer
+from roicli.speed.widths import width_of
 
 HEAD_RANKS = (512, 256)
-_CROP, _FITTING_CROPS, _CROPS_PER_STEP = 192, 64, 4
+_FITTING_CROPS, _FITTING_SIDE = 64, 192
+_CROPS_PER_STEP, _CHECKED_CROPS, _IMITATED_SIDE = 4, 32, 224
+_CPU = torch.device("cpu")
 _HEAD_PHOTOS, _HEAD_REGIONS, _HEAD_SIDE = 160, 12_000, 384
 
 
-def compress_backbone(
-    weights: Weights, photos: Sequence[Path], steps: int, device: torch.device
+@torch.no_grad()
+def narrowed(weights: Weights, widths: Mapping[str, Width], photos: Sequence[Path]) -> Weights:
+    """Each layer is fitted on what the narrowed ones before it give, to make up for them."""
+    whole = {name: multiplied_out(weights.layers[name])[0] for name in widths}
+    readers = dict(zip(whole, list(whole.values())[1:], strict=False))
+    crops = _crops(photos, _FITTING_CROPS, _FITTING_SIDE, random.Random(0))
+    ours = theirs = Normalise(weights.spec.preprocessing)(crops)
+    fitted: dict[str, Layer] = {}
+    for name, part in track(list(_backbone(weights).named_children()), "Narrowing"):
+        if name not in widths:
+            ours, theirs = part(ours), part(theirs)
+            continue
+        layer, factor, (channels, rank) = weights.layers[name], whole[name], widths[name]
+        if lost_inputs := ours.shape[1] < theirs.shape[1]:
+            factor = reading_fewer(factor, ours, theirs)
+        theirs = wanted = part(theirs)
+        if channels < theirs.shape[1]:
+            kept = best_channels(theirs.relu(), readers[name], channels)
+            factor = Factor(factor.weight[kept], None if factor.bias is None else factor.bias[kept])
+            wanted = theirs[:, kept]
+        if lost_inputs or widths[name] != width_of(layer):
+            layer = factorise_convolution(factor, ours, wanted, rank) if rank else (factor,)
+        fitted[name], ours = layer, as_module(layer)(ours)
+    return weights.with_layers(fitted).uncalibrated()
+
+
+def imitating(
+    student: Weights, teacher: Weights, photos: Sequence[Path], steps: int, device: torch.device
 ) -> tuple[Weights, float]:
-    """Factorise at half rank, then distil. Also gives the maps' relative error on fresh crops."""
-    rng, backbone = random.Random(0), backbone_of(weights.spec)
-    dtype = FLOAT_TYPES[fastest_training_float(device)]
-    normalise = Normalise(weights.spec.preprocessing)
-    teacher = _backbone(weights, dtype).to(device)
-    with torch.no_grad():
-        crops = normalise(_crops(photos, _FITTING_CROPS, _CROP, rng))
-        weights = weights.with_layers(_fit_layer_by_layer(weights, crops))
-    student = _backbone(weights).to(device)
+    """Trains a backbone to give another's map. Also gives its relative error on fresh crops."""
+    rng, dtype = random.Random(1), FLOAT_TYPES[fastest_training_float(device)]
+    wanted_of = accelerate_backbone(teacher, choose_precision("auto", device, teacher), device)
+    normalise, backbone = Normalise(student.spec.preprocessing), _backbone(student).to(device)
 
-    def imitated(network: nn.Module, maps: Tensor) -> Iterator[Tensor]:
-        for name, part in network.named_children():
-            maps = part(maps)
-            if name in backbone.imitated:
-                yield maps.float()
-
-    def squared_errors(crop_count: int) -> list[Tensor]:
-        images = normalise(_crops(photos, crop_count, _CROP, rng)).to(device)
-        wanted = list(imitated(teacher, images.to(dtype)))
+    def squared_error(crop_count: int) -> Tensor:
+        crops = _crops(photos, crop_count, _IMITATED_SIDE, rng)
+        wanted: Tensor = wanted_of(crops.to(device)).float()
         with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-            return [
-                (ours - theirs).square().mean() / theirs.square().mean().clamp(min=1e-12)
-                for ours, theirs in zip(imitated(student, images), wanted, strict=True)
-            ]
+            maps: Tensor = backbone(normalise(crops).to(device))
+        return (maps - wanted).square().mean() / wanted.square().mean().clamp(min=1e-12)
 
-    fitted = {name: student.get_submodule(name) for name in backbone.factorisable}
-    optimiser = Optimiser(((layer, 4e-3) for layer in fitted.values()), steps)
-    for step in track(range(steps), "Distilling"):
-        torch.stack(squared_errors(_CROPS_PER_STEP)).sum().backward()
+    layers = {name: backbone.get_submodule(name) for name in backbone_of(student.spec).layer_names}
+    optimiser = Optimiser(
+        ((layer, 4e-3) for layer in layers.values()), steps, layers.values(), dtype
+    )
+    for step in track(range(steps), "Imitating"):
+        squared_error(_CROPS_PER_STEP).backward()
         optimiser.step(step)
     with torch.no_grad():
-        error = float(squared_errors(_FITTING_CROPS // 2)[-1].sqrt())
-    return weights.with_layers({name: as_layer(layer) for name, layer in fitted.items()}), error
+        error = float(squared_error(_CHECKED_CROPS).sqrt())
+    return student.with_layers({name: as_layer(layer) for name, layer in layers.items()}), error
 
 
-def _backbone(weights: Weights, dtype: torch.dtype = torch.float32) -> nn.Module:
+@torch.no_grad()
+def with_smaller_rpn(weights: Weights, photos: Sequence[Path]) -> Weights:
+    """The RPN's convolution at half rank."""
+    layer = weights.layers.get("rpn_conv", ())
+    if len(layer) != 1:
+        return weights
+    crops = _crops(photos, _CHECKED_CROPS, _HEAD_SIDE, random.Random(2))
+    backbone = accelerate_backbone(weights, fastest_training_float(_CPU), _CPU)
+    maps = torch.cat([backbone(crop[None]).float() for crop in crops])
+    rank = max(len(layer[0].weight) // 2, 1)
+    split = factorise_convolution(layer[0], maps, as_module(layer)(maps), rank)
+    return weights.with_layers({"rpn_conv": split})
+
+
+def _backbone(weights: Weights) -> nn.Module:
     backbone = backbone_of(weights.spec)
-    layers = {name: as_module(weights.layers[name], dtype) for name in backbone.layer_names}
+    layers = {name: as_module(weights.layers[name]) for name in backbone.layer_names}
     return backbone(weights.spec, layers)
-
-
-def _fit_layer_by_layer(weights: Weights, crops: Tensor) -> dict[str, Layer]:
-    """Each layer is fitted on what the factorised ones before it give, to make up for them."""
-    names = backbone_of(weights.spec).factorisable
-    fitted: dict[str, Layer] = {}
-    ours = theirs = crops
-    for name, part in track(list(_backbone(weights).named_children()), "Factorising"):
-        theirs = part(theirs)
-        if name in names and len(layer := weights.layers[name]) == 1:
-            rank = max(len(layer[0].weight) // 2, 1)
-            fitted[name] = factorise_convolution(layer[0], ours, theirs, rank)
-        if name == names[-1]:
-            break
-        ours = (as_module(fitted[name]) if name in fitted else part)(ours)
-    return fitted
 
 
 @torch.no_grad()

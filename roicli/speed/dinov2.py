@@ -12,6 +12,7 @@ from roicli.model.backbones.dinov2 import BLOCKS, PREFIX_TOKENS, Dinov2, Transfo
 from roicli.model.layers import as_module
 from roicli.model.normalise import Normalise
 from roicli.model.resizing import scale_photo
+from roicli.model.spec import OUTPUT_LAYERS
 from roicli.model.transformer import TransformerBlock
 from roicli.model.weights import Weights
 from roicli.reading.images import Photo, read_named_image
@@ -23,9 +24,12 @@ _FLOAT_MLPS = BLOCKS[:3]  # in int8 they alone put line art's features 87% off, 
 _CACHED_STEP = 1 / 24  # the taps have unit variance
 
 
-def runs_in_float32(name: str) -> bool:
-    """The layers that an int8 model needs exactly: to quantise, or to norm its float32 tokens."""
-    return name.startswith(BLOCKS)
+def int8_layer(weights: Weights, name: str) -> nn.Module:
+    """A layer for an int8 model, in floats. `quicken` quantises the blocks' from exact values."""
+    precision = (
+        "fp32" if name.startswith(BLOCKS) or name in OUTPUT_LAYERS else float_precision("int8")
+    )
+    return as_module(weights.layers[name], FLOAT_TYPES[precision])
 
 
 def quicken(backbone: nn.Module, weights: Weights, precision: str) -> None:

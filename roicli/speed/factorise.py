@@ -8,6 +8,9 @@ from roicli.model.layers import as_module
 from roicli.model.weights import Factor, Layer, multiplied_out
 
 _SAMPLES = 60_000  # positions per fit: tens for each unknown of the widest layer
+# A channel that is quiet in the samples may not be so elsewhere. This much of the mean variance,
+# times the unknowns per sample, is added to every direction's.
+_DOUBT = 1.0
 
 
 def factorise_matrix(layer: Layer, inputs: Tensor, rank: int) -> Layer:
@@ -40,21 +43,29 @@ def factorise_convolution(whole: Factor, inputs: Tensor, targets: Tensor, rank: 
     weight = whole.float_weight().double()
     out_channels, in_channels = weight.shape[:2]
     columns = _neighbours(inputs, vertical=True)
+    doubt = _DOUBT * columns.shape[1] / len(columns)
     spread, axes = torch.linalg.eigh(torch.cov(columns.T).double())
-    root = spread.clamp(min=spread.max() * 1e-6 + 1e-12).sqrt()
+    root = (spread.clamp(min=1e-12) + spread.mean() * doubt).sqrt()
     matrix = weight.permute(1, 2, 0, 3).reshape(in_channels * 3, out_channels * 3)
-    left, singular, _ = torch.linalg.svd((axes * root).T @ matrix, full_matrices=False)
-    first = (axes / root) @ left[:, :rank] * (singular[:rank] / _balance(singular[:rank] ** 2))
+    left, singular, right = torch.linalg.svd((axes * root).T @ matrix, full_matrices=False)
+    balance = _balance(singular[:rank] ** 2)
+    first = (axes / root) @ left[:, :rank] * (singular[:rank] / balance)
+    second = (right[:rank] * balance[:, None]).view(-1, out_channels, 3).transpose(0, 1).flatten(1)
     first = first.T.float()
     vertical = Factor(first.reshape(-1, in_channels, 3, 1), -first @ columns.mean(0))
 
-    hidden = as_module((vertical,))(inputs)
-    rows = functional.pad(_neighbours(hidden, vertical=False), (0, 1), value=1.0).double()
-    wanted = _sample_positions(targets).double()
-    gram = rows.T @ rows
-    gram.diagonal().add_(gram.diagonal().mean() * 1e-6)
-    fit = torch.linalg.solve(gram, rows.T @ wanted).float()
-    return vertical, Factor(fit[:-1].T.reshape(out_channels, -1, 1, 3), fit[-1].clone())
+    rows, second = _neighbours(as_module((vertical,))(inputs), vertical=False), second.float()
+    change, bias = least_squares(rows, sample_positions(targets) - rows @ second.T)
+    return vertical, Factor((second + change).reshape(out_channels, -1, 1, 3), bias)
+
+
+def least_squares(inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The (out, in) matrix and the bias that best map (N, in) `inputs` to (N, out) `targets`."""
+    centred = inputs - inputs.mean(0)
+    gram = (centred.T @ centred).double()
+    gram.diagonal().add_(gram.diagonal().mean() * _DOUBT * len(gram) / len(inputs) + 1e-12)
+    matrix = torch.linalg.solve(gram, (centred.T @ targets).double()).float().T
+    return matrix, targets.mean(0) - matrix @ inputs.mean(0)
 
 
 def _balance(variances: Tensor) -> Tensor:
@@ -63,7 +74,7 @@ def _balance(variances: Tensor) -> Tensor:
     return (spread / spread.mean()).sqrt()
 
 
-def _sample_positions(maps: Tensor) -> Tensor:
+def sample_positions(maps: Tensor) -> Tensor:
     """(N, C) vectors at positions that depend only on the maps' size."""
     count, _, height, width = maps.shape
     generator = torch.Generator().manual_seed(0)
@@ -76,4 +87,4 @@ def _neighbours(maps: Tensor, vertical: bool) -> Tensor:
     axis = 2 if vertical else 3
     padded = functional.pad(maps, (0, 0, 1, 1) if vertical else (1, 1))
     shifted = [padded.narrow(axis, offset, maps.shape[axis]) for offset in range(3)]
-    return torch.stack([_sample_positions(part) for part in shifted], -1).flatten(1)
+    return torch.stack([sample_positions(part) for part in shifted], -1).flatten(1)

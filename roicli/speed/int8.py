@@ -12,11 +12,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from roicli.model.layers import factor_modules, same_padding
-from roicli.model.normalise import Normalise
 from roicli.model.spec import Preprocessing
 from roicli.model.weights import Factor, Layer
 
-SIGNED_ZERO = 128  # the image and the maps between two factors; a ReLU's output has its zero at 0
+SIGNED_ZERO = 128  # the maps between two factors; a ReLU's output has its zero at 0
 
 
 @dataclass(frozen=True)
@@ -80,19 +79,23 @@ def truncated(values: Tensor) -> Tensor:
     return values.clamp_(0, 255).to(torch.int16).to(torch.uint8)
 
 
+def float_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As `functional.linear` in float32, whose MKL takes twice as long on AMD's processors."""
+    outputs: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return outputs
+
+
 class Int8Product:
     """One int8 convolution or matrix product, of inputs whose zero is at `zero`."""
 
-    def __init__(self, factor: Factor, zero: int, activation: str = "none") -> None:
+    def __init__(
+        self, factor: Factor, zero: int, activation: str = "none", is_padded: bool = False
+    ) -> None:
         weight, onednn = factor.weight, torch.ops.onednn
         geometry: tuple[object, ...] = ()
         if weight.ndim == 4:
-            geometry = (
-                [1, 1],
-                same_padding(weight),
-                [1, 1],
-                1,
-            )  # stride, padding, dilation, groups
+            padding = (0, 0) if is_padded else same_padding(weight)
+            geometry = ([1, 1], padding, [1, 1], 1)  # stride, padding, dilation, groups
             packed = onednn.qconv_prepack(weight, factor.scale, 1.0, zero, *geometry, None)
             self._kernel = onednn.qconv2d_pointwise.default
         else:
@@ -124,22 +127,22 @@ class Int8Layer(nn.Module):
         ranges: list[float],
         weight_limit: int,
         *,
-        input_zero: int = 0,
+        is_padded: bool = False,
         float_output: bool = False,
     ) -> None:
         super().__init__()
         self._float_output, self.output_step = float_output, step_for(ranges[-1], 0)
-        zeros = [input_zero, *[SIGNED_ZERO] * (len(layer) - 1), 0]
-        self._stages = [
-            (
-                Int8Product(factor.quantised(weight_limit), before, "none" if after else "relu"),
-                step_for(magnitude, after),
-                after,
+        zeros = [0, *[SIGNED_ZERO] * (len(layer) - 1), 0]
+        self._stages = []
+        for index, (factor, magnitude) in enumerate(zip(layer, ranges, strict=True)):
+            before, after = zeros[index : index + 2]
+            product = Int8Product(
+                factor.quantised(weight_limit),
+                before,
+                "none" if after else "relu",
+                is_padded and not index,
             )
-            for factor, magnitude, before, after in zip(
-                layer, ranges, zeros[:-1], zeros[1:], strict=True
-            )
-        ]
+            self._stages.append((product, step_for(magnitude, after), after))
 
     def forward(self, inputs: Quantised) -> Quantised | Tensor:
         if inputs.values.is_floating_point():
@@ -152,16 +155,28 @@ class Int8Layer(nn.Module):
         return inputs
 
 
-class Int8Normalise(Normalise):
-    def __init__(self, rules: Preprocessing) -> None:
-        extremes = (max(m, 255 - m) / s for m, s in zip(rules.mean, rules.std, strict=True))
-        step = step_for(max(extremes), SIGNED_ZERO)
-        super().__init__(rules, step=step)
-        self.step = step
-        self.offset.add_(SIGNED_ZERO)
+class Int8FirstLayer(Int8Layer):
+    """Reads (N,H,W,3) pixels as they are, because its weights take in the normalising."""
 
-    def forward(self, pixels: Tensor) -> Quantised:  # type: ignore[override]
-        return Quantised(super().forward(pixels), self.step, SIGNED_ZERO)
+    def __init__(
+        self, layer: Layer, ranges: list[float], weight_limit: int, rules: Preprocessing
+    ) -> None:
+        order = [2, 1, 0] if rules.channel_order == "bgr" else [0, 1, 2]
+        mean, std = (torch.tensor(values)[order, None, None] for values in (rules.mean, rules.std))
+        first = Factor(layer[0].float_weight()[:, order] / std).quantised(weight_limit)
+        bias = -(first.float_weight() * mean).sum((1, 2, 3))
+        first = replace(first, bias=bias if layer[0].bias is None else bias + layer[0].bias)
+        super().__init__((first, *layer[1:]), ranges, weight_limit, is_padded=True)
+        self._margins, self._mean_colour = same_padding(first.weight), rounded(mean.flatten())
+
+    def forward(self, pixels: Tensor) -> Quantised | Tensor:  # type: ignore[override]
+        (count, height, width, _), (top, left) = pixels.shape, self._margins
+        # The padding has to be what normalises to zero. Whole rows of it are filled quickest.
+        padded = self._mean_colour.repeat(width + 2 * left).repeat(count, height + 2 * top, 1)
+        padded = padded.unflatten(2, (-1, 3))
+        inside = rounded(pixels) if pixels.is_floating_point() else pixels
+        padded[:, top : top + height, left : left + width] = inside
+        return super().forward(Quantised(padded.permute(0, 3, 1, 2), 1.0))
 
 
 class Int8MaxPool(nn.Module):

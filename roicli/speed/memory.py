@@ -12,18 +12,19 @@ import platform
 from typing import Any
 
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+KERNELS, TRAINING_KERNELS = 128, 8192  # training comes back to a few dozen sizes, a hundred each
 _NEW_SIZES_PER_TRIM = 2  # 200 sizes then peak at 1.1 GB, and with 8 at 1.4 GB
 _new_sizes = itertools.count(1)
 _is_tuned = False
 
 
-def tune_process_memory() -> None:
+def tune_process_memory(kernels: int = KERNELS) -> None:
     """Settings that hold for a whole process, so that only roicli's own processes make them."""
     global _is_tuned
     _is_tuned = True
     # Building a kernel again is cheap. Both settings are read when the first one is built.
-    os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", str(kernels // 2))
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(kernels))
     # glibc hands large blocks back to the kernel, so each feature map would be faulted in anew.
     if mallopt := _from_glibc("mallopt"):
         mallopt(_MMAP_MAX, 0)

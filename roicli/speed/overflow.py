@@ -6,9 +6,9 @@ Wider ranges do not help: on flat paper, every position then makes the same roun
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any, cast
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from roicli.speed.int8 import Int8Layer, Quantised, rounded
@@ -19,23 +19,21 @@ _SAMPLED_VALUES, _FEW_VALUES = 1 << 19, 20
 
 
 class GuardedBackbone(nn.Module):
-    """Runs `quick`. For an image that overflows it, builds and runs the same layers in `dtype`."""
+    """Runs `quick` on pixels. For those that overflow it, builds and runs the float layers."""
 
-    def __init__(
-        self, quick: nn.Module, build_exact: Callable[[], nn.Module], dtype: torch.dtype
-    ) -> None:
+    def __init__(self, quick: nn.Module, build_exact: Callable[[], nn.Module]) -> None:
         super().__init__()
-        self.quick, self._build_exact, self._dtype = quick, build_exact, dtype
+        self.quick, self._build_exact = quick, build_exact
         layers = [part for part in quick.children() if isinstance(part, Int8Layer)]
         self._watched, self._last = layers[_WATCHED_LAYERS], layers[-1:]
 
-    def forward(self, images: Quantised) -> Quantised:
-        maps = images
+    def forward(self, pixels: Tensor) -> Quantised:
+        maps: Any = pixels
         for part in self.quick.children():
             maps = part(maps)
             if part in self._watched and _overflow(maps.values) > _MOST_OVERFLOW:
-                return self._for_int8_head(self._exact(images.float().to(self._dtype)).float())
-        return maps
+                return self._for_int8_head(self._exact(pixels).float())
+        return cast(Quantised, maps)
 
     @cached_property
     def _exact(self) -> nn.Module:

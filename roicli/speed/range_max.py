@@ -42,9 +42,9 @@ class RangeMax:
         if self._tracks_cells:
             cells = best.bitwise_and_((1 << 4 * best.element_size()) - 1).long()
             best = _Gather.apply(self._map.reshape(-1, channels), cells)
-        best = best.view(*table.shape, channels)
         empty = (rows.stop <= rows.start)[:, :, None] | (columns.stop <= columns.start)[:, None, :]
-        return best.masked_fill(empty[..., None], 0) if empty.any() else best
+        best.index_fill_(0, empty.flatten().nonzero()[:, 0], 0)  # a mask would visit every value
+        return best.view(*table.shape, channels)
 
     def _grow(self, row_levels: int, column_levels: int) -> None:
         built_rows, built_columns = self._tables.shape[:2]

@@ -12,7 +12,7 @@ from torch.nn import functional
 from roicli.model.transformer import HEAD_WIDTH, TransformerBlock
 from roicli.model.weights import Factor
 from roicli.speed.hardware import int8_weight_limit
-from roicli.speed.int8 import SIGNED_ZERO, Int8Product, Quantised, truncated
+from roicli.speed.int8 import SIGNED_ZERO, Int8Product, Quantised, float_linear, truncated
 
 _INT8_LAYERS = ("qkv", "proj", "fc1", "fc2")
 _LEAST_GELU = -0.17
@@ -70,11 +70,7 @@ def _softmax(logits: Tensor) -> Tensor:
 def _product(left: Tensor, right: Tensor) -> Tensor:
     if left.dtype != torch.float32:
         return left @ right
-    # `@` would use MKL, which takes twice as long or more on AMD's processors.
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(
-        left, right.contiguous().T, None, "none", [], ""
-    )
-    return product
+    return float_linear(left, right.contiguous().T)
 
 
 class Int8Block(nn.Module):

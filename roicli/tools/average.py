@@ -7,9 +7,10 @@ from roicli.errors import UsageError
 from roicli.files import Protected
 from roicli.model.storage import load_weights, save_weights, weights_file, weights_output
 from roicli.model.weights import Factor, Weights
+from roicli.reading.datasets.load import photos_of
 from roicli.reporting import note
 from roicli.speed.threads import within_allowed_cores
-from roicli.tools.shrinking import photos_of, ready_for_int8
+from roicli.tools.shrinking import ready_for_int8
 
 
 @within_allowed_cores()

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from roicli.files import Protected
-from roicli.model.storage import Place, load_weights, save_weights, weights_file, weights_output
+from roicli.files import Place, Protected
+from roicli.model.storage import load_weights, save_weights, weights_file, weights_output
+from roicli.reading.datasets.load import photos_of
 from roicli.reporting import note
 from roicli.speed.threads import within_allowed_cores
-from roicli.tools.shrinking import photos_of
 from roicli.training.background import with_background
 
 

@@ -10,9 +10,10 @@ from roicli.converting.checkpoint import convert_checkpoint
 from roicli.converting.containers import checkpoint_files
 from roicli.converting.families import AnchorRatio
 from roicli.errors import UsageError
-from roicli.files import Protected
-from roicli.model.storage import Place, save_weights, weights_output
+from roicli.files import Place, Protected
+from roicli.model.storage import save_weights, weights_output
 from roicli.reading.datasets.listing import listed_names
+from roicli.reading.datasets.load import photos_of
 from roicli.reporting import note
 from roicli.speed.calibrate import SAMPLES
 from roicli.speed.compress import truncate_head
@@ -38,7 +39,7 @@ def convert(
     if config and not Path(config).is_file():
         raise UsageError(f"{config}: no such config file")
     config = Path(config or checkpoint.with_name("config.pickle"))
-    photos = shrinking.photos_of(calibrate) if calibrate else []
+    photos = photos_of(calibrate) if calibrate else []
     read = Protected([*checkpoint_files(checkpoint), config, *photos])
     if isinstance(class_names, str | os.PathLike):
         read.add(class_names)

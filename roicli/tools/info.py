@@ -3,8 +3,9 @@
 from dataclasses import asdict
 from typing import Any
 
+from roicli.files import Place
 from roicli.model.backbones import backbone_of
-from roicli.model.storage import Place, load_weights, read_header, weights_file
+from roicli.model.storage import load_weights, read_header, weights_file
 from roicli.speed.hardware import choose_device, choose_precision
 
 

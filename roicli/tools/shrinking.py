@@ -5,33 +5,12 @@ from pathlib import Path
 
 import torch
 
-from roicli.errors import InputError, UsageError
-from roicli.model.storage import Place
+from roicli.errors import UsageError
 from roicli.model.weights import Weights
-from roicli.reading.datasets.load import TRAINING_SPLITS, load_dataset
-from roicli.reading.images import image_size
-from roicli.reading.sources import images_under
-from roicli.reporting import note, warn
+from roicli.reporting import note
 from roicli.speed.calibrate import calibrated, score_change
 from roicli.speed.compress import compress_head
 from roicli.speed.hardware import MAX_INT8_ERROR
-
-
-def photos_of(place: Place, split: Place | None = None) -> list[Path]:
-    """A directory's readable photos, or with `split` a dataset's."""
-    place = Path(place)
-    if split:
-        return load_dataset(place, str(split), TRAINING_SPLITS).photos
-    photos = []
-    for path in images_under(place) if place.is_dir() else ():
-        try:
-            image_size(path)
-            photos.append(path)
-        except InputError as error:
-            warn(f"{path} is left out: {error}")
-    if not photos:
-        raise UsageError(f"{place}: expected a directory with photos")
-    return photos
 
 
 def head_ranks(rank: float | Sequence[float] | None) -> list[int] | None:

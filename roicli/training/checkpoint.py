@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from roicli.model.storage import Place, pack, read_tensors, unpack, write_tensors
+from roicli.files import Place
+from roicli.model.storage import pack, read_tensors, unpack, write_tensors
 from roicli.model.weights import Weights
 
 _STATE = "state/"

@@ -9,8 +9,9 @@ import torch
 
 from roicli.choices import EVALUATION_THRESHOLD
 from roicli.evaluating.evaluate import mean_ap50
+from roicli.files import Place
 from roicli.inference.selection import Selection
-from roicli.model.storage import Place, load_weights, save_weights
+from roicli.model.storage import load_weights, save_weights
 from roicli.model.weights import Weights
 from roicli.reading.examples import Dataset
 from roicli.reading.images import read_named_image

@@ -14,13 +14,14 @@ from roicli.files import replacing
 from roicli.model.backbones import backbone_of
 from roicli.model.weights import Weights, digest
 from roicli.speed.accelerate import accelerate_backbone
-from roicli.speed.hardware import int8_weight_limit
+from roicli.speed.hardware import FLOAT_TYPES, fastest_training_float, has_int8, int8_weight_limit
 from roicli.speed.int8 import Quantised
 
 
 class FrozenLayers:
     """The backbone up to the layer `before`, or all of it.
 
+    They give floats of `self.precision`, but at `precision='auto'` may compute in int8.
     A cached map is named by a hash of its input pixels and layers, so it cannot go stale.
     """
 
@@ -32,19 +33,23 @@ class FrozenLayers:
         device: torch.device,
         cache: Path | None,
     ) -> None:
-        self._layers = accelerate_backbone(weights, precision, device, before)
-        self._cache, self._device = cache, device
+        self.precision = fastest_training_float(device) if precision == "auto" else precision
         backbone, rules = backbone_of(weights.spec), weights.spec.preprocessing
         names = backbone.frozen_layers(before)
+        is_int8 = precision == "auto" and has_int8(device) and weights.ranges and names
+        precision = "int8" if is_int8 else self.precision
+        self._layers = accelerate_backbone(weights, precision, device, before)
+        self._cache, self._device = cache, device
         ranges = [weights.ranges.get(name) for name in names]
         values = digest(*(weights.layers[name] for name in names))
         identity = repr((values, ranges, rules, precision, int8_weight_limit()))
         self._identity = hashlib.sha256(identity.encode()).hexdigest()
 
     @torch.no_grad()
-    def __call__(self, pixels: Tensor, dtype: torch.dtype) -> Tensor:
+    def __call__(self, pixels: Tensor) -> Tensor:
         maps = self._cached(pixels, self._cache) if self._cache else self._computed(pixels)
-        return (maps.float() if isinstance(maps, Quantised) else maps).to(self._device, dtype)
+        maps = maps.float() if isinstance(maps, Quantised) else maps
+        return maps.to(self._device, FLOAT_TYPES[self.precision])
 
     def _computed(self, pixels: Tensor) -> Tensor | Quantised:
         maps: Tensor | Quantised = self._layers(pixels[None].to(self._device))

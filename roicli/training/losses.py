@@ -14,8 +14,8 @@ from roicli.ops.boxes import as_rois, has_area
 from roicli.training.targets import Targets, anchor_targets, jitter, region_targets
 from roicli.training.views import View
 
-# How often each mode is drawn when one head is to serve them all.
-MODE_SHARES = {"pool": 10, "align": 4, "crop": 3, "avg": 1, "keras-max": 1, "keras-resize": 1}
+# How often each mode is drawn when one head is to serve them all. The last two are the hardest.
+MODE_SHARES = {"pool": 10, "align": 2, "crop": 2, "avg": 1, "keras-max": 2, "keras-resize": 3}
 _TRAINING_PROPOSALS = 400
 _MINED_PROPOSALS, _MOVED_PROPOSALS = 256, 48
 _EASY_WEIGHT = 0.02
@@ -28,7 +28,8 @@ def rpn_losses(objectness: Tensor, deltas: Tensor, targets: Targets) -> Tensor:
     score = functional.binary_cross_entropy_with_logits(
         objectness[rows], labels.float(), reduction="sum"
     )
-    return torch.stack([score, _box_loss(deltas[rows[: len(wanted)]], wanted)]) / max(len(rows), 1)
+    boxes = box_errors(deltas[rows[: len(wanted)]], wanted).sum()
+    return torch.stack([score, boxes]) / max(len(rows), 1)
 
 
 def head_losses(scores: Scores, targets: Targets, delta_scales: Tensor) -> Tensor:
@@ -36,13 +37,13 @@ def head_losses(scores: Scores, targets: Targets, delta_scales: Tensor) -> Tenso
     _, labels, wanted = targets
     front = torch.arange(len(wanted), device=labels.device)
     classes = functional.cross_entropy(scores.logits, labels, reduction="sum")
-    boxes = _box_loss(scores.deltas[front, labels[front]] / delta_scales, wanted / delta_scales)
+    boxes = box_errors(scores.deltas[front, labels[front]] / delta_scales, wanted / delta_scales)
     # Divided by all regions, so that one in an image with few objects weighs no more.
-    return torch.stack([classes, boxes * 0.5]) / max(len(labels), 1)
+    return torch.stack([classes, boxes.sum() * 0.5]) / max(len(labels), 1)
 
 
-def _box_loss(predicted: Tensor, wanted: Tensor) -> Tensor:
-    return functional.smooth_l1_loss(predicted, wanted, reduction="sum", beta=1 / 9)
+def box_errors(predicted: Tensor, wanted: Tensor) -> Tensor:
+    return functional.smooth_l1_loss(predicted, wanted, reduction="none", beta=1 / 9).sum(1)
 
 
 class DetectionLoss(nn.Module):
@@ -90,13 +91,19 @@ class DetectionLoss(nn.Module):
         targets = region_targets(
             regions, view.boxes, view.labels, view.ignored, hardness, self._generator
         )
-        scores = self._scored_in_any_mode(maps, regions[targets.rows])
-        second_stage = head_losses(scores, targets.to(maps.device), model.head.delta_scales)
+        second_stage = self._second_stage(
+            view, maps, regions[targets.rows], targets.to(maps.device)
+        )
+        classes = second_stage[:1]
         if self._background is not None:
-            second_stage = second_stage + functional.pad(
-                self._stored_loss(self._background), (0, 1)
-            )
-        return torch.cat([first_stage, second_stage])
+            classes = classes + self._stored_loss(self._background)
+        return torch.cat([first_stage, classes, second_stage[1:]])
+
+    def _second_stage(self, view: View, maps: Tensor, regions: Tensor, targets: Targets) -> Tensor:
+        head = self.model.head
+        return head_losses(
+            head(self._pooled_in_any_mode(maps, regions)), targets, head.delta_scales
+        )
 
     def _stored_loss(self, background: Tensor) -> Tensor:
         """The class loss of some stored regions. They enter the head half way through fc6."""
@@ -137,11 +144,8 @@ class DetectionLoss(nn.Module):
         hardness = torch.cat([scores, scores[best]]).nan_to_num() + _EASY_WEIGHT
         return torch.cat([proposals, moved]), hardness
 
-    def _scored_in_any_mode(self, maps: Tensor, regions: Tensor) -> Scores:
+    def _pooled_in_any_mode(self, maps: Tensor, regions: Tensor) -> Tensor:
         shares = torch.tensor([float(MODE_SHARES[mode]) for mode in self._pools])
         drawn = int(torch.multinomial(shares, 1, generator=self._generator))
-        usual, self.model.pool = self.model.pool, list(self._pools.values())[drawn]
-        try:
-            return self.model.score(maps, as_rois([regions]).to(maps.device))
-        finally:
-            self.model.pool = usual
+        pooled: Tensor = list(self._pools.values())[drawn](maps, as_rois([regions]).to(maps.device))
+        return pooled

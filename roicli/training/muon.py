@@ -1,7 +1,4 @@
-"""Muon (Jordan et al. 2024), which trains a `FitHead` to 3 mAP more than AdamW in the same steps.
-
-torch's own takes no convolutions, and always computes in bf16, which many processors only emulate.
-"""
+"""The optimiser of a `FitHead`, which it trains to 3 mAP more than AdamW in the same steps."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from roicli.model.layers import unfreeze
+from roicli.model.optimiser import orthogonal_change
 
-_MATRIX_RATE, _OTHER_RATE, _DECAY, _MOMENTUM = 0.025, 2e-3, 0.05, 0.9
+_MATRIX_RATE, _OTHER_RATE, _DECAY = 0.025, 2e-3, 0.05
 _WARM_UP_STEPS, _FALLING_SHARE = 30, 0.7
 
 
@@ -44,25 +42,8 @@ class Muon:
         fall = (1 - index / self._steps) / _FALLING_SHARE
         rate = self._rate * min(rise, 1, fall)
         for matrix in self._matrices:
-            assert matrix.grad is not None
-            state = self.state[matrix]
-            if not state:
-                state["momentum"] = torch.zeros_like(matrix)
-            ahead = matrix.grad.lerp(state["momentum"].lerp_(matrix.grad, 1 - _MOMENTUM), _MOMENTUM)
-            change = orthogonalised(ahead.to(self._dtype).reshape(len(matrix), -1))
-            matrix.mul_(1 - rate * _MATRIX_RATE * _DECAY)
-            matrix.sub_(change.view(matrix.shape), alpha=rate * _MATRIX_RATE)
-            matrix.grad = None
+            change = orthogonal_change(matrix, self.state[matrix], self._dtype)
+            matrix.mul_(1 - rate * _MATRIX_RATE * _DECAY).sub_(change, alpha=rate * _MATRIX_RATE)
         self._adam.param_groups[0]["lr"] = rate * _OTHER_RATE
         self._adam.step()
         self._adam.zero_grad()
-
-
-def orthogonalised(matrix: Tensor) -> Tensor:
-    """The same directions with all singular values near 1, by Newton-Schulz steps."""
-    matrix = matrix / (matrix.norm() + 1e-7)
-    for _ in range(4):
-        gram = matrix @ matrix.T
-        polynomial = torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
-        matrix = torch.addmm(matrix, polynomial, matrix, beta=3.4445)
-    return matrix

@@ -8,18 +8,25 @@ import torch
 
 from roicli.choices import POOL_MODES
 from roicli.errors import UsageError, check_choice
+from roicli.files import Place
 from roicli.model.backbones import backbone_of
 from roicli.model.resizing import at_size
 from roicli.model.spec import FCS, Spec
-from roicli.model.storage import Place, load_weights
+from roicli.model.storage import load_weights
 from roicli.model.weights import Weights, multiplied_out
 from roicli.reading.examples import Dataset
 from roicli.speed.calibrate import with_ranges
 from roicli.speed.compress import HEAD_RANKS, compress_head
 from roicli.speed.hardware import fastest_training_float
 from roicli.training.adapt import adapt
-from roicli.training.few_photos import has_class_free_stages, with_suitable_background
+from roicli.training.few_photos import (
+    has_class_free_stages,
+    suits_classifier,
+    suits_frozen_backbone,
+    with_suitable_background,
+)
 from roicli.training.fresh_head import on_published_dinov2, with_standard_taps
+from roicli.training.options import Options
 from roicli.training.processes import process_rank
 from roicli.training.trainer import Recipe
 
@@ -28,21 +35,29 @@ _LEAST_EPOCHS, _MOST_EPOCHS = 3, 40
 _SHORT_RUN_IMAGES = 4000
 
 
+def suited_to_few_photos(
+    options: Options, source: Weights, dataset: Dataset, device: torch.device
+) -> Options:
+    """Less is learnt from a small dataset, unless an option asks for more."""
+    asks_for_epochs = options.rate or options.batch_size or options.other_objects or options.pool
+    if options.epochs is None and not asks_for_epochs and suits_classifier(source, dataset, device):
+        return replace(options, epochs=0)
+    asks_for_tuning = options.tune_from or options.head or options.teacher
+    if not asks_for_tuning and suits_frozen_backbone(source, dataset, device):
+        return replace(options, tune_from="none")
+    return options
+
+
 def make_recipe(
-    source: Weights,
-    dataset: Dataset,
-    device: torch.device,
-    epochs: int | None,
-    seed: int,
-    batch_size: int | None,
-    tune_from: str | None,
-    rate: float | None,
-    precision: str,
-    hard_examples: bool,
+    source: Weights, dataset: Dataset, device: torch.device, options: Options
 ) -> Recipe:
     """Fills in what the user left open."""
+    epochs, tune_from, rate = options.epochs, options.tune_from, options.rate
     processes = process_rank()[1]
-    batch_size = batch_size or max(processes, 8 if source.spec.head == "fit" else 2)
+    by_muon = (
+        source.spec.head == "fit" or options.teacher
+    )  # its steps cost more, and gain from more
+    batch_size = options.batch_size or max(processes, 8 if by_muon else 2)
     if batch_size % processes:
         raise UsageError(
             f"`batch_size={batch_size}` cannot be shared evenly by {processes} processes"
@@ -59,14 +74,15 @@ def make_recipe(
         rate = 0.5 if source.spec.history else 1.0
     elif rate is None:
         rate = 2.0 if epochs * len(dataset.examples) < _SHORT_RUN_IMAGES else 1.0
+    first_tuned = None if tune_from == "none" else tune_from
     return Recipe(
         epochs,
-        seed,
+        options.seed,
         batch_size,
-        None if tune_from == "none" else tune_from,
+        first_tuned,
         rate,
-        precision,
-        hard_examples,
+        options.precision,
+        options.hard_examples,
     )
 
 

@@ -1,16 +1,13 @@
 """Joining the other processes that torchrun started."""
 
-import gc
 import os
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from importlib import import_module
-from typing import cast
 
 import torch
-from torch import distributed, nn
+from torch import distributed
 
 from roicli.errors import UsageError
 from roicli.reporting import logger
@@ -18,8 +15,6 @@ from roicli.text import counted
 
 # The others wait while the first process validates, which can outlast NCCL's ten minutes.
 _LONGEST_WAIT = timedelta(days=1)
-# The only strong references, so that `joined` can end what holds on to the process group.
-_wrappers: list[nn.Module] = []
 
 
 @contextmanager
@@ -42,9 +37,6 @@ def joined(device: torch.device) -> Iterator[torch.device]:
             yield device
     finally:
         logger.disabled = was_silent
-        # A group that is still held keeps its threads, which can abort the process as it exits.
-        _wrappers.clear()
-        gc.collect()
         distributed.destroy_process_group()
 
 
@@ -56,14 +48,6 @@ def _own_gpu() -> torch.device:
             "lower its --nproc-per-node, or use `device='cpu'`"
         )
     return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-
-
-def with_shared_gradients(module: nn.Module) -> nn.Module:
-    """Inside `joined`, the module with its gradients averaged over all processes."""
-    if process_rank()[1] == 1:
-        return module
-    _wrappers.append(nn.parallel.DistributedDataParallel(module))
-    return cast(nn.Module, weakref.proxy(_wrappers[-1]))
 
 
 def process_rank() -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """One optimisation step at a time. The step's number fixes its photos and all its randomness."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,23 +15,27 @@ from roicli.errors import InputError
 from roicli.inference.encoded import EncodedImage
 from roicli.model.backbones import backbone_of
 from roicli.model.backbones.base import Backbone
+from roicli.model.faster_rcnn import FasterRCNN
 from roicli.model.layers import as_layer, factor_modules
 from roicli.model.optimiser import Optimiser
 from roicli.model.pooling import RoIPooling
 from roicli.model.resizing import scale_photo
-from roicli.model.spec import BACKGROUND_LAYER, OUTPUT_LAYERS
+from roicli.model.spec import BACKGROUND_LAYER, FCS, OUTPUT_LAYERS
 from roicli.model.weights import Weights
 from roicli.reading.examples import Dataset
 from roicli.reading.images import Photo
 from roicli.speed.accelerate import quick_pooling
 from roicli.speed.dropout import ByteDropout
-from roicli.speed.hardware import FLOAT_TYPES, fastest_training_float, has_int8, reader_threads
+from roicli.speed.hardware import FLOAT_TYPES, reader_threads
 from roicli.training.fit_losses import FitLoss
 from roicli.training.frozen import FrozenLayers
+from roicli.training.gradients import Gradients, Loss
 from roicli.training.losses import DetectionLoss
 from roicli.training.muon import Muon
-from roicli.training.processes import process_rank, with_shared_gradients
-from roicli.training.views import View, make_view
+from roicli.training.processes import process_rank
+from roicli.training.taught_losses import TaughtLoss, readers
+from roicli.training.teacher import Teacher
+from roicli.training.views import MILD, WIDE, View, make_view
 
 # Peak steps as shares of each layer's typical weight. New layers start small and move fastest.
 _BACKBONE_RATE = 3e-3
@@ -44,6 +48,7 @@ _HEAD_RATES = {
     "cls_score": 4e-2,
     "bbox_pred": 5e-2,
 }
+_READER_RATE = 0.2
 _FIT_HIDDEN = ("rpn_conv", "fc6", "fc6_side", "fc6_norm", "fc7")
 
 
@@ -61,7 +66,10 @@ class Recipe:
 
 
 class Trainer:
-    """The model in training. Its `backbone` is only the part that learns, after `_frozen`."""
+    """The model in training. Its `backbone` is only the part that learns, after `_frozen`.
+
+    With a `teacher`, it sees wider views and learns by Muon, which both pay only in a long run.
+    """
 
     def __init__(
         self,
@@ -70,45 +78,65 @@ class Trainer:
         recipe: Recipe,
         device: torch.device,
         cache: Path | None = None,
+        teacher: Teacher | None = None,
     ) -> None:
         self._start, self.dataset, self._recipe, self._device = start, dataset, recipe, device
         self.steps_per_epoch = math.ceil(len(dataset.examples) / recipe.batch_size)
         self.steps = self.steps_per_epoch * recipe.epochs
 
-        precision = quick = recipe.precision
-        if precision == "auto":
-            precision = fastest_training_float(device)
-            quick = "int8" if has_int8(device) and start.ranges else precision
-        self._dtype = FLOAT_TYPES[precision]
-        self._frozen = FrozenLayers(start, recipe.tune_from, quick, device, cache)
-
-        layers = float_layers(start)
-        self.model = build_model(start, layers).train()
-        assert isinstance(self.model.backbone, Backbone)
-        self.model.backbone = self.model.backbone.split(recipe.tune_from)[1]
-        self.model.to(device)
-        self.model.pool = quick_pooling(self.model.pool, device)
+        self._frozen = FrozenLayers(start, recipe.tune_from, recipe.precision, device, cache)
+        self._dtype, self._teacher = FLOAT_TYPES[self._frozen.precision], teacher
+        self._augment = (recipe.tune_from and (WIDE if teacher else MILD)) or None
+        self._all_layers = float_layers(start)
+        self.model = self._tuned_part()
+        self._readers = readers(start, teacher) if teacher else {}
+        layers = self._all_layers | {name: own.to(device) for name, own in self._readers.items()}
         tuned = backbone_of(start.spec).tuned_layers(recipe.tune_from)
         self.optimiser: Optimiser | Muon
-        loss: DetectionLoss | FitLoss
         if start.spec.head == "fit":
             self._layers = {name: layers[name] for name in (*tuned, *_FIT_HIDDEN, *OUTPUT_LAYERS)}
             hidden, outputs = (
                 [layers[name] for name in part] for part in ((*tuned, *_FIT_HIDDEN), OUTPUT_LAYERS)
             )
             self.optimiser = Muon(hidden, outputs, recipe.rate, self.steps, self._dtype)
-            loss = FitLoss(self.model, torch.Generator())
+            self.loss_names = FitLoss.names
         else:
             rates = dict.fromkeys(tuned, _BACKBONE_RATE) | _HEAD_RATES
+            rates |= dict.fromkeys(self._readers, _READER_RATE)
             self._layers = {name: layers[name] for name in rates}
             self.optimiser = Optimiser(
-                ((layers[name], rate * recipe.rate) for name, rate in rates.items()), self.steps
+                ((layers[name], rate * recipe.rate) for name, rate in rates.items()),
+                self.steps,
+                [layers[name] for name in (*tuned, "rpn_conv", *FCS)] if teacher else (),
+                self._dtype,
             )
-            loss = self._classic_loss()
-        self.loss_names, self._loss = loss.names, with_shared_gradients(loss)
+            self.loss_names = TaughtLoss.names if teacher else DetectionLoss.names
+        self._gradients = Gradients(self._new_loss, recipe.batch_size // process_rank()[1], device)
 
-    def _classic_loss(self) -> DetectionLoss:
-        model, pooling, generator = self.model, self._start.spec.pooling, torch.Generator()
+    def _tuned_part(self) -> FasterRCNN:
+        """A new model around the same layers."""
+        model = build_model(self._start, self._all_layers).train()
+        assert isinstance(model.backbone, Backbone)
+        model.backbone = model.backbone.split(self._recipe.tune_from)[1]
+        model.pool = quick_pooling(model.pool, self._device)
+        return model.to(self._device)
+
+    def _new_loss(self) -> Loss:
+        """It shares only the layers with any other, so each can run on its own thread."""
+        model, generator = self._tuned_part(), torch.Generator()
+        is_fit = self._start.spec.head == "fit"
+        loss = FitLoss(model, generator) if is_fit else self._classic_loss(model, generator)
+
+        def of_views(views: Sequence[View]) -> Tensor:
+            maps = [self._frozen(view.pixels) for view in views]
+            with self.autocast():
+                losses: Tensor = loss(views, maps)
+            return losses
+
+        return of_views
+
+    def _classic_loss(self, model: FasterRCNN, generator: torch.Generator) -> DetectionLoss:
+        pooling = self._start.spec.pooling
         assert isinstance(model.head.dropout, nn.Dropout)
         model.head.dropout = ByteDropout(model.head.dropout.p, generator)
         pools = {
@@ -119,14 +147,16 @@ class Trainer:
         if stored:  # they are what its first factor gave, so that has to stay as it is
             factor_modules(model.head.fc6)[0].requires_grad_(False)
         background = stored[0].float_weight().to(self._device) if stored else None
-        return DetectionLoss(model, pools, self._recipe.hard_examples, generator, background)
+        parts = model, pools, self._recipe.hard_examples, generator, background
+        if self._teacher:
+            return TaughtLoss(*parts, self._teacher, self._readers)
+        return DetectionLoss(*parts)
 
     def run(self, first_step: int) -> Iterator[tuple[int, Tensor]]:
         """After each step, yields how many are done and that step's mean losses."""
         steps = range(first_step, self.steps)
-        for step, views in zip(
-            steps, map_ahead(self.views, steps, reader_threads(self._device)), strict=True
-        ):
+        threads = max(reader_threads(self._device), self._gradients.lanes > 1)
+        for step, views in zip(steps, map_ahead(self.views, steps, threads), strict=True):
             losses = self.backpropagate(step, views)
             self.optimiser.step(step)
             yield step + 1, losses
@@ -139,29 +169,26 @@ class Trainer:
         order, first_seed = rng.permutation(len(examples)), int(rng.integers(2**31))
         rank, processes = process_rank()
         places = range(batch * recipe.batch_size, (batch + 1) * recipe.batch_size)[rank::processes]
-        spec, augment = self._start.spec, recipe.tune_from is not None
+        spec, augment = self._start.spec, self._augment
         return [
             make_view(examples[order[i % len(order)]], spec, augment, first_seed + i)
             for i in places
         ]
 
     def backpropagate(self, step: int, views: list[View]) -> Tensor:
-        maps = [self._frozen(view.pixels, self._dtype) for view in views]
-        self.model.train()
-        with self.autocast():
-            losses: Tensor = self._loss(views, maps)
+        learning = [values for _, values in self._parameters() if values.requires_grad]
+        losses = self._gradients.add_to(learning, views)
         if not losses.isfinite().all():
             names = ", ".join(str(view.example.path) for view in views)
             raise InputError(f"the loss is not finite at step {step + 1} ({names}); lower `rate=`")
-        losses.mean(0).sum().backward()
-        return losses.detach().mean(0).cpu()
+        return losses
 
     @torch.no_grad()
     def encode(self, photo: Photo) -> EncodedImage:
         """A photo as the model sees it now, for validation inside `autocast`."""
         spec = self._start.spec
         scaled = scale_photo(photo, spec.preprocessing, backbone_of(spec).stride)
-        maps = self.model.eval().backbone(self._frozen(scaled.pixels, self._dtype))
+        maps = self.model.eval().backbone(self._frozen(scaled.pixels))
         return EncodedImage(self.model, scaled, maps, self._device)
 
     def autocast(self) -> torch.autocast:
@@ -171,7 +198,11 @@ class Trainer:
 
     def weights(self) -> Weights:
         return self._start.with_layers(
-            {name: as_layer(layer) for name, layer in self._layers.items()}
+            {
+                name: as_layer(layer)
+                for name, layer in self._layers.items()
+                if name not in self._readers
+            }
         )
 
     def state(self) -> dict[str, Tensor]:

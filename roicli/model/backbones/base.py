@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from torch import nn
 
@@ -12,6 +12,13 @@ from roicli.model.hub import HubFile
 from roicli.model.shapes import ShapeCheck
 from roicli.model.spec import Preprocessing, Spec
 from roicli.model.weights import Layer
+
+
+class Width(NamedTuple):
+    """A convolution's output channels and, if it is split in two, the channels in between."""
+
+    channels: int
+    rank: int | None = None
 
 
 class Backbone(nn.Sequential, ABC):
@@ -25,7 +32,8 @@ class Backbone(nn.Sequential, ABC):
     tunable: ClassVar[tuple[str, ...]] = ()  # training may start at any of these
     tuned_from: ClassVar[Mapping[str, str]] = {}  # and by default does here, by kind of device
     factorisable: ClassVar[tuple[str, ...]] = ()  # `compress` splits each of these in two
-    imitated: ClassVar[tuple[str, ...]] = ()  # and then fits the outputs of these parts
+    slim: ClassVar[Mapping[str, Width]] = {}  # and, asked for more speed, narrows towards these
+    strides: ClassVar[Mapping[str, int]] = {}  # the pixels between each convolution's positions
 
     def __init__(self, spec: Spec, layers: Mapping[str, nn.Module]) -> None:
         super().__init__(OrderedDict(self.parts(spec, layers)))

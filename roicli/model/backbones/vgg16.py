@@ -7,7 +7,7 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from roicli.errors import UsageError
-from roicli.model.backbones.base import Backbone
+from roicli.model.backbones.base import Backbone, Width
 from roicli.model.hub import HubFile, read_pretrained
 from roicli.model.shapes import ShapeCheck
 from roicli.model.spec import POOLED_SIZE, Preprocessing, Spec
@@ -41,7 +41,17 @@ class VGG16(Backbone):
     tuned_from: ClassVar[Mapping[str, str]] = {"cpu": "conv4_1", "cuda": "conv3_1"}
     # conv1_1 is already cheap, and conv5 holds the most of what ImageNet taught for the least time.
     factorisable = CONVS[1:10]
-    imitated = ("pool3", "pool4", "relu5_3")
+    # Found by narrowing one layer at a time, and weighing the map's error against the time saved.
+    slim: ClassVar[Mapping[str, Width]] = {
+        "conv1_1": Width(32), "conv1_2": Width(48, 16),
+        "conv2_1": Width(96, 32), "conv2_2": Width(112, 48),
+        "conv3_1": Width(192, 64), "conv3_2": Width(224, 64), "conv3_3": Width(256, 80),
+        "conv4_1": Width(448, 128), "conv4_2": Width(512, 160), "conv4_3": Width(512, 160),
+        "conv5_1": Width(512, 320), "conv5_2": Width(512, 320), "conv5_3": Width(512, 320),
+    }  # fmt: skip
+    strides: ClassVar[Mapping[str, int]] = {
+        name: 2**index for index, block in enumerate(BLOCKS) for name in block
+    }
 
     @classmethod
     def parts(cls, spec: Spec, layers: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Module]]:

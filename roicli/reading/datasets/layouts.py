@@ -17,6 +17,10 @@ from roicli.reading.datasets.listing import (
 )
 
 
+class NoDatasetError(UsageError):
+    """A directory has no labels in any layout."""
+
+
 def list_split(data: Path, request: Request) -> Listing:
     if data.is_file():
         return _from_file(data, request)
@@ -49,7 +53,7 @@ def list_split(data: Path, request: Request) -> Listing:
         return paired.list_pair(pair, request)
     if len(folders) == 1 or (folders and all(map(collected.mot_labels, folders))):
         return merged([list_split(folder, request) for folder in folders], data)
-    raise UsageError(
+    raise NoDatasetError(
         f"{data}: no dataset here; expected a label file for each image, a data.yaml, or one file "
         "of labels such as COCO's"
     )

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from roicli.choices import BACKGROUND
 from roicli.errors import InputError, UsageError
+from roicli.files import Place
 from roicli.reading.boxes.matching import ImageMatcher
 from roicli.reading.boxes.opening import Use
 from roicli.reading.boxes.rows import BoxRows, Extras, Floats
@@ -21,6 +22,7 @@ from roicli.reading.datasets.listing import EVERY_IMAGE, Listing, Request, liste
 from roicli.reading.examples import Dataset, Example, Origin
 from roicli.reading.images import image_size
 from roicli.reading.proposals import BoxSource, NoEntryError
+from roicli.reading.sources import images_under
 from roicli.reporting import warn
 
 TRAINING_SPLITS = ("train", "trainval")
@@ -79,6 +81,23 @@ def load_dataset(
     return Dataset(
         classes, examples, listing.category_ids, label_files, first_number, listing.project
     )
+
+
+def photos_of(place: Place, split: Place | None = None) -> list[Path]:
+    """A directory's readable photos, or with `split` a dataset's."""
+    place = Path(place)
+    if split:
+        return load_dataset(place, str(split), TRAINING_SPLITS).photos
+    photos = []
+    for path in images_under(place) if place.is_dir() else ():
+        try:
+            image_size(path)
+            photos.append(path)
+        except InputError as error:
+            warn(f"{path} is left out: {error}")
+    if not photos:
+        raise UsageError(f"{place}: expected a directory with photos")
+    return photos
 
 
 def _listing(data: Path, request: Request) -> Listing:

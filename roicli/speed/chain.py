@@ -1,0 +1,47 @@
+"""A chain of convolutions, such as VGG16, in int8. Only the output layers stay in floats."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from roicli.model.backbones import backbone_of
+from roicli.model.layers import as_module
+from roicli.model.spec import OUTPUT_LAYERS, RPN_LAYERS
+from roicli.model.weights import Factor, Weights, multiplied_out
+from roicli.speed.hardware import int8_weight_limit
+from roicli.speed.int8 import Int8FirstLayer, Int8Layer, Int8MaxPool, float_linear
+from roicli.speed.overflow import GuardedBackbone
+
+_BEFORE_OUTPUT_LAYERS = ("rpn_conv", "fc7")
+
+
+class _OutputLayer(nn.Module):
+    def __init__(self, factor: Factor) -> None:
+        super().__init__()
+        self._weight, self._bias = (
+            factor.weight,
+            None if factor.bias is None else factor.bias.float(),
+        )
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return float_linear(rows, self._weight, self._bias)
+
+
+def int8_layer(weights: Weights, name: str) -> nn.Module:
+    if name in OUTPUT_LAYERS:
+        layer = weights.layers[name]
+        return as_module(layer) if name in RPN_LAYERS else _OutputLayer(*multiplied_out(layer))
+    stored = weights.layers[name], weights.ranges[name], int8_weight_limit()
+    if name == backbone_of(weights.spec).layer_names[0]:
+        return Int8FirstLayer(*stored, weights.spec.preprocessing)
+    return Int8Layer(*stored, float_output=name in _BEFORE_OUTPUT_LAYERS)
+
+
+def int8_backbone(backbone: nn.Module, build_exact: Callable[[], nn.Module]) -> nn.Module:
+    """Swaps the parts between its int8 layers. It and what `build_exact` builds take pixels."""
+    for name, part in list(backbone.named_children()):
+        if isinstance(part, nn.ReLU):  # the int8 layer before it has done that
+            setattr(backbone, name, nn.Identity())
+        elif isinstance(part, nn.MaxPool2d):
+            setattr(backbone, name, Int8MaxPool(part.ceil_mode))
+    return GuardedBackbone(backbone, build_exact)
