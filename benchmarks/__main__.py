@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks import training
 from benchmarks.measure import ROICLI, Watched, show, wall_seconds, watch
 from benchmarks.work import HEIGHT, SAMPLES, WIDTH, make_photos, write_boxes
 
@@ -32,7 +33,7 @@ for apply in (map, detector.map):
 class Benchmark:
     def __init__(self, folder: Path, device: str, avx2: bool) -> None:
         self.folder, self.device, self.avx2 = folder, device, avx2
-        self.count = 400 if device == "cuda" else 12 * min(len(os.sched_getaffinity(0)), 16)
+        self.count = 400 if device == "cuda" else 24 * min(len(os.sched_getaffinity(0)), 16)
         self.photos = make_photos(folder / "photos", [(WIDTH, HEIGHT)] * self.count)
         self.boxes = write_boxes(self.photos, 300)
 
@@ -98,6 +99,14 @@ class Benchmark:
         ).items():
             show(name, f"{ms:7.1f} ms  {ms / ours.ms_per_image:5.2f}x")
         show("roicli's peak memory", f"{ours.peak_megabytes:.0f} MB")
+
+    def training(self) -> None:
+        """Images a second, and roicli's as a multiple of that."""
+        labels = training.make_dataset(self.folder / "labelled", 2 * self.count)
+        ours = training.in_roicli(labels, 2 * self.count, self.device)
+        peers = self.peer("plain_training") if self.device == "cpu" else {}
+        for name, rate in ({"roicli train": ours} | peers).items():
+            show(name, f"{rate:7.2f}  {ours / rate:5.2f}x")
 
     def _features(self) -> float:
         out = self.folder / "features"
@@ -209,7 +218,7 @@ def _memory(run: Watched, *counts: int) -> str:
 
 
 def main() -> None:
-    sections = ("peers", "dinov2", "stages", "startup", "scale", "ray")
+    sections = ("peers", "dinov2", "training", "stages", "startup", "scale", "ray")
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(sections))
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")

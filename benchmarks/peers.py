@@ -20,6 +20,7 @@ from PIL import Image
 from torch import nn
 
 from benchmarks.measure import ms_per_call
+from benchmarks.training import in_torchvision
 from benchmarks.work import HEIGHT, WIDTH, make_boxes
 
 Figures = dict[str, float]
@@ -76,6 +77,10 @@ def plain(folder: Path) -> Figures:
             lambda given=tensors: model(*given), 2
         )
     return figures
+
+
+def plain_training(folder: Path) -> Figures:
+    return in_torchvision(folder / "labelled" / "labels.json")
 
 
 def plain_cuda(folder: Path) -> Figures:
