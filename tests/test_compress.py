@@ -17,6 +17,8 @@ from roicli.model.spec import Spec
 from roicli.model.storage import load_weights, save_weights
 from roicli.model.weights import Factor, Weights, multiplied_out
 from roicli.speed import compress, factorise, prune
+from roicli.speed.calibrate import calibrated
+from roicli.speed.hardware import has_int8
 from roicli.speed.widths import multiplications, present_widths, widths_for
 
 CPU = torch.device("cpu")
@@ -172,3 +174,12 @@ def test_a_pruned_model_runs_and_can_be_pruned_again(cli, crops, monkeypatch):
         assert len(new.layers["rpn_conv"]) == 2 and len(new.layers["conv5_3"][-1].weight) == 64
         assert error(whole, new, "pool5") < 0.7
         assert cli("detect", crops[0], "--weights", after).code == 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not has_int8(CPU), reason="no int8 on this processor")
+def test_the_int8_error_that_compress_stores_is_that_of_its_file(cli, crops):
+    save_weights(tiny_weights(hidden=64), Path("whole"))
+    ran = cli("compress", "photos", "--weights", "whole", "-o", "w", "--steps", 0, "--rank", 16)
+    stored = load_weights("w")
+    assert ran.code == 0 and stored.spec.int8_error == calibrated(stored, crops).spec.int8_error

@@ -96,39 +96,24 @@ def test_lanes_give_the_gradients_that_one_thread_does(monkeypatch):
 
 @pytest.mark.slow
 def test_a_student_learns_shapes_from_photos_without_labels(cli, device):
-    shapes_dataset("data")
+    truths = shapes_dataset("data")
     save_weights(colour_passing(hidden=64), Path("start"))
-    usual = (
-        "--weights",
-        "start",
-        "--size",
-        288,
-        "--rate",
-        3,
-        "--tune-from",
-        "none",
-        "--device",
-        device,
-    )
-    assert cli("train", "data", "-o", "teacher", "--epochs", 20, *usual).code == 0
+    usual = f"--weights start --size 288 --rate 3 --tune-from none --batch-size 2 --device {device}"
+    usual = (*usual.split(), "--epochs", 20)
+    assert cli("train", "data", "-o", "teacher", *usual).code == 0
     Path("photos").mkdir()
     for index in range(12):
         shutil.copy(f"data/JPEGImages/{index:03d}.png", "photos")
-    ran = cli(
-        "train",
-        "photos",
-        "-o",
-        "w",
-        "--teacher",
-        "teacher",
-        "--epochs",
-        24,
-        "--batch-size",
-        2,
-        *usual,
-    )
+    ran = cli("train", "photos", "-o", "w", "--teacher", "teacher", *usual)
     assert ran.code == 0 and "in 12 unlabelled photos" in ran.err
-    assert cli("eval", "data", "--weights", "w", "--format", "json").record["map50"] > 0.6
+
+    student = roicli.Detector("w")
+    for name, objects in list(truths.items())[12:]:
+        boxes = [*(box for _, *box in objects), [30, 84, 90, 96]]  # the last is empty
+        scores = student(f"data/JPEGImages/{name}.png", boxes, "xyxy").regions.scores
+        for row, (colour, *_) in enumerate(objects):
+            own = scores[:, student.classes.index(colour)]
+            assert own[row] > 3 * np.delete(own, row).max()
     assert set(load_weights("w").layers) == set(load_weights("teacher").layers)
 
 

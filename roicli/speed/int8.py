@@ -91,7 +91,7 @@ class Int8Product:
     def __init__(
         self, factor: Factor, zero: int, activation: str = "none", is_padded: bool = False
     ) -> None:
-        weight, onednn = factor.weight, torch.ops.onednn
+        weight, onednn = factor.weight.contiguous(), torch.ops.onednn  # packing ignores strides
         geometry: tuple[object, ...] = ()
         if weight.ndim == 4:
             padding = (0, 0) if is_padded else same_padding(weight)
