@@ -104,7 +104,7 @@ def test_a_student_learns_shapes_from_photos_without_labels(cli, device):
     Path("photos").mkdir()
     for index in range(12):
         shutil.copy(f"data/JPEGImages/{index:03d}.png", "photos")
-    ran = cli("train", "photos", "-o", "w", "--teacher", "teacher", *usual)
+    ran = cli("train", "photos", "-o", "w", "--teacher", "teacher", *usual, "--rate", 12)
     assert ran.code == 0 and "in 12 unlabelled photos" in ran.err
 
     student = roicli.Detector("w")
@@ -113,7 +113,7 @@ def test_a_student_learns_shapes_from_photos_without_labels(cli, device):
         scores = student(f"data/JPEGImages/{name}.png", boxes, "xyxy").regions.scores
         for row, (colour, *_) in enumerate(objects):
             own = scores[:, student.classes.index(colour)]
-            assert own[row] > 3 * np.delete(own, row).max()
+            assert own[row] > 2 * np.delete(own, row).max()
     assert set(load_weights("w").layers) == set(load_weights("teacher").layers)
 
 

@@ -64,11 +64,11 @@ def quick_pooling(plain: RoIPooling, device: torch.device) -> RoIPooling:
 
 
 def _quick_layers(weights: Weights, names: Iterable[str], precision: str) -> dict[str, nn.Module]:
+    int8_layer = dinov2.int8_layer if backbone_of(weights.spec) is Dinov2 else chain.int8_layer
+
     def quick(name: str) -> nn.Module:
         if precision == "int8":
-            return (dinov2 if backbone_of(weights.spec) is Dinov2 else chain).int8_layer(
-                weights, name
-            )
+            return int8_layer(weights, name)
         return as_module(
             weights.layers[name], FLOAT_TYPES["fp32" if name in OUTPUT_LAYERS else precision]
         )
