@@ -1,6 +1,5 @@
 """From stored weights to the model that they describe."""
 
-import os
 from collections.abc import Mapping
 from functools import partial
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from roicli.converting.coders import coder_for
+from roicli.files import Place
 from roicli.model.backbones import backbone_of
 from roicli.model.faster_rcnn import FasterRCNN
 from roicli.model.fit_head import FitHead, FitPooling
@@ -21,9 +21,9 @@ from roicli.model.weights import Weights
 
 
 def load_model(
-    weights: str | os.PathLike[str] | None = None,
+    weights: Place | None = None,
     *,
-    backbone: str | os.PathLike[str] | None = None,
+    backbone: Place | None = None,
 ) -> FasterRCNN:
     """A plain, trainable `torch.nn.Module` in float32, in evaluation mode.
 

@@ -10,6 +10,7 @@ import torch
 
 from roicli.choices import DINOV2
 from roicli.errors import InputError, UsageError, check_range
+from roicli.files import Place
 from roicli.inference.encoded import EncodedImage, backbone_maps
 from roicli.inference.selection import Selection
 from roicli.inference.tiles import TiledImage
@@ -47,11 +48,11 @@ class Detector:
     @within_allowed_cores()
     def __init__(
         self,
-        weights: str | os.PathLike[str] | Weights | None = None,
+        weights: Place | Weights | None = None,
         *,
         prompt: Names | Prompt | None = None,
-        siglip: str | os.PathLike[str] | None = None,
-        backbone: str | os.PathLike[str] | None = None,
+        siglip: Place | None = None,
+        backbone: Place | None = None,
         device: str | torch.device = "auto",
         precision: str = "auto",
         pool: str | None = None,
@@ -129,9 +130,7 @@ class Detector:
     ) -> Features:
         return self.encode(image).features(boxes, box_format, layer)
 
-    def detect_many(
-        self, images: Iterable[ImageSource] | str | os.PathLike[str]
-    ) -> Iterator[Result]:
+    def detect_many(self, images: Iterable[ImageSource] | Place) -> Iterator[Result]:
         """`detect` on each image, or on those of a directory, in order and several at a time."""
         if isinstance(images, str | os.PathLike):
             if not Path(images).is_dir():

@@ -103,16 +103,16 @@ def check_writable(directory: Path) -> None:
 class Protected:
     """The files that a run reads."""
 
-    def __init__(self, paths: Iterable[str | os.PathLike[str] | None] = ()) -> None:
+    def __init__(self, paths: Iterable[Place | None] = ()) -> None:
         self._files: set[tuple[int, int]] = set()
         self._outputs: dict[tuple[int, int], Path] = {}
         self.add_all(paths)
 
-    def add_all(self, paths: Iterable[str | os.PathLike[str] | None]) -> None:
+    def add_all(self, paths: Iterable[Place | None]) -> None:
         for path in paths:
             self.add(path)
 
-    def add(self, path: str | os.PathLike[str] | None) -> None:
+    def add(self, path: Place | None) -> None:
         if identity := _identity(path):
             self._files.add(identity)
             if identity in self._outputs:
@@ -132,7 +132,7 @@ class Protected:
             self._outputs[identity] = output
 
 
-def _identity(path: str | os.PathLike[str] | None) -> tuple[int, int] | None:
+def _identity(path: Place | None) -> tuple[int, int] | None:
     try:
         status = os.stat(path) if path else None
     except (OSError, ValueError):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from roicli.choices import BACKGROUND
 from roicli.errors import InputError, UsageError
+from roicli.files import Place
 from roicli.reading.boxes.text import read_text
 from roicli.results.class_names import plain_name
 
@@ -13,7 +14,7 @@ MAX_NAMES = 10_000
 _LIST_SUFFIXES = (".txt", ".names", ".csv", ".lst", ".list")
 _OTHER_SUFFIXES = (".yaml", ".yml", ".json", ".xml", ".xlsx")
 
-Names = str | os.PathLike[str] | Iterable[str]
+Names = Place | Iterable[str]
 
 
 def names_file(prompt: object) -> Path | None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from roicli.choices import BACKGROUND
 from roicli.errors import UsageError
+from roicli.files import Place
 from roicli.prompting.names import Names, read_names
 from roicli.prompting.published import Published
 from roicli.prompting.shipped import Shipped
@@ -94,7 +95,7 @@ class Prompt:
     fingerprint: str
 
     @classmethod
-    def of(cls, prompt: Names, siglip: str | os.PathLike[str] | None, device: torch.device) -> Self:
+    def of(cls, prompt: Names, siglip: Place | None, device: torch.device) -> Self:
         names = read_names(prompt)
         published = Published(siglip)
         texts, shipped = Texts(published, device), Shipped.of(published.fingerprint)
@@ -115,7 +116,7 @@ class Prompt:
 
 
 def as_prompt(
-    prompt: Names | Prompt | None, siglip: str | os.PathLike[str] | None, device: torch.device
+    prompt: Names | Prompt | None, siglip: Place | None, device: torch.device
 ) -> Prompt | None:
     """What the options `prompt=` and `siglip=` mean."""
     if prompt is None and siglip is not None:

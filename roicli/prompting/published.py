@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from roicli.errors import UsageError
+from roicli.files import Place
 from roicli.model.hub import HubFile, fetch, read_pretrained
 from roicli.model.layers import as_module
 from roicli.model.transformer import HEAD_WIDTH
@@ -36,7 +36,7 @@ _HEAD_KEYS = {"proj": "attention.out_proj", "norm": "layernorm", "fc1": "mlp.fc1
 class Published:
     """The files are mapped, so a tower that is not asked for is never read."""
 
-    def __init__(self, folder: str | os.PathLike[str] | None) -> None:
+    def __init__(self, folder: Place | None) -> None:
         self.files = [_place(file, folder) for file in (TENSORS, _PIECES)]
         self._tensors = read_pretrained(TENSORS, self.files[0])
 
@@ -124,7 +124,7 @@ class Published:
             ) from error
 
 
-def _place(file: HubFile, folder: str | os.PathLike[str] | None) -> Path:
+def _place(file: HubFile, folder: Place | None) -> Path:
     if folder is None:
         return fetch(file, "siglip")
     if Path(folder).is_file():  # one of its files, with the other beside it

@@ -17,6 +17,7 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from roicli.concurrency import map_ahead
 from roicli.errors import InputError, UsageError
 from roicli.extras import require
+from roicli.files import Place
 from roicli.reading.jpeg import with_end
 from roicli.reading.pixels import from_array, to_srgb
 from roicli.reporting import progress
@@ -51,9 +52,7 @@ class Tensor(Protocol):
     def is_floating_point(self) -> bool: ...
 
 
-ImageSource = (
-    str | os.PathLike[str] | bytes | bytearray | Image.Image | np.ndarray[Any, Any] | Tensor
-)
+ImageSource = Place | bytes | bytearray | Image.Image | np.ndarray[Any, Any] | Tensor
 
 
 @dataclass(frozen=True)
@@ -198,7 +197,7 @@ class ImageFileReader:
 
 
 @contextmanager
-def image_file(source: str | os.PathLike[str] | bytes | bytearray) -> Iterator[ImageFileReader]:
+def image_file(source: Place | bytes | bytearray) -> Iterator[ImageFileReader]:
     """Whatever goes wrong with the file inside the block becomes an InputError."""
     with (
         _explaining(),
