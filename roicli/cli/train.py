@@ -47,11 +47,17 @@ def train(
     box_format: o.BoxFormatOption = None,
     size: o.Size = None,
     batch_size: Annotated[
-        int | None, o.option(help="Images a step, over all processes. Default: 2.", min=1)
+        int | None,
+        o.option(
+            help="Images a step, over all processes. Default: 2, or 8 with dinov2 or a teacher.",
+            min=1,
+        ),
     ] = None,
     rate: Annotated[
         float | None,
-        o.option(help="Multiplies every learning rate. Default: 1, or 2 in a short run.", min=0),
+        o.option(
+            help="Multiplies every learning rate. Default: 0.5 to 2, by model and length.", min=0
+        ),
     ] = None,
     hard_examples: Annotated[
         bool,
@@ -111,7 +117,7 @@ def background(
 
 
 def cache(
-    clear: Annotated[bool, o.option("--clear", help="Delete the cached maps.")] = False,
+    clear: Annotated[bool, o.option("--clear", help="Delete all that is cached.")] = False,
 ) -> None:
     """Show or clear what train, review and --prompt keep on disk.
 

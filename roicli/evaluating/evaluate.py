@@ -15,7 +15,7 @@ from roicli.evaluating.stored import stored_detections
 from roicli.files import Place, locked
 from roicli.reading.datasets.load import VALIDATION_SPLITS, load_dataset, with_proposals
 from roicli.reading.examples import Dataset, Example
-from roicli.reporting import progress, warn
+from roicli.reporting import track, warn
 from roicli.results.types import Array, Result
 from roicli.text import some
 
@@ -118,12 +118,8 @@ def _of_model(
             raise InputError(f"{example.path}: {error}") from error
         return _as_predictions(result, match), result.proposals.boxes
 
-    predictions, proposed = [], []
-    with progress("Images", len(dataset.examples)) as advance:
-        for own, boxes in detector.map(detect, dataset.examples, jobs):
-            predictions.append(own)
-            proposed.append(boxes)
-            advance()
+    done = track(detector.map(detect, dataset.examples, jobs), "Images", len(dataset.examples))
+    predictions, proposed = zip(*done, strict=True)
     evaluation = Evaluation(match.dataset, predictions)
     recall = proposal_recall(dataset, proposed)
     return evaluation, evaluation.report(match.lacking) | {"proposal_recall": recall}

@@ -20,7 +20,7 @@ from roicli.extras import require
 from roicli.files import Place
 from roicli.reading.jpeg import with_end
 from roicli.reading.pixels import from_array, to_srgb
-from roicli.reporting import progress
+from roicli.reporting import track
 from roicli.text import counted
 
 MAX_PIXELS = 160_000_000  # under the count at which Pillow itself refuses
@@ -109,12 +109,8 @@ def check_readable(paths: Sequence[Path]) -> None:
             return str(error)
         return None
 
-    faults = []
-    with progress("Checking images", len(paths)) as advance:
-        for found in map_ahead(fault, paths, threads=min(os.cpu_count() or 1, 8), depth=64):
-            faults += [found] if found else []
-            advance()
-    if faults:
+    checked = map_ahead(fault, paths, threads=min(os.cpu_count() or 1, 8), depth=64)
+    if faults := list(filter(None, track(checked, "Checking images", len(paths)))):
         raise UsageError(
             f"{counted(len(faults), 'image')} cannot be read and must be replaced or removed: "
             + "; ".join(faults[:3] + ["..."] * (len(faults) > 3))

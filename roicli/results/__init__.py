@@ -1,1 +1,1 @@
-"""From the head's outputs to detections, records and metrics."""
+"""What a detector returns, as arrays, JSON records and drawings."""

@@ -1,1 +1,1 @@
-"""Making weights: compression, calibration and training."""
+"""Training a detector: its targets, losses and loop. Start at `train.py`."""

@@ -14,10 +14,6 @@ def say(message: object) -> None:
     print(printable(with_flags(message)), file=sys.stderr, flush=True)
 
 
-def warn(message: object) -> None:
-    say(f"warning: {message}")
-
-
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         kind = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
