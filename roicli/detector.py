@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from roicli.choices import DINOV2
-from roicli.errors import InputError, UsageError, check_range
+from roicli.errors import UsageError, check_range, naming
 from roicli.files import Place
 from roicli.inference.encoded import EncodedImage, backbone_maps
 from roicli.inference.selection import Selection
@@ -139,11 +139,8 @@ class Detector:
 
         def detect(numbered: tuple[int, ImageSource]) -> Result:
             index, image = numbered
-            try:
+            with naming(image if isinstance(image, str | os.PathLike) else f"image {index}"):
                 return self.detect(image)
-            except InputError as error:
-                name = image if isinstance(image, str | os.PathLike) else f"image {index}"
-                raise InputError(f"{name}: {error}") from error
 
         # Copied as they are drawn, for a caller that fills one buffer again and again.
         return self.map(detect, enumerate(map(snapshot, images)))

@@ -5,7 +5,8 @@ The command line passes it through `with_flags`, so there it reads --size, --til
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 _KEYWORD = re.compile(r"`([a-z_]+)=([^`]*)`")
 _FLAG_OF_KEYWORD = {"family": "from"}  # a reserved word in Python
@@ -21,6 +22,15 @@ class UsageError(RoicliError):
 
 class InputError(RoicliError):
     """One input cannot be used; the others still can (exit code 1)."""
+
+
+@contextmanager
+def naming(subject: object, kind: type[RoicliError] = InputError) -> Iterator[None]:
+    """An InputError from the block is raised again as `kind`, and says which input it is about."""
+    try:
+        yield
+    except InputError as error:
+        raise kind(f"{subject}: {error}") from error
 
 
 def check_choice(keyword: str, value: str | None, choices: Sequence[str]) -> None:

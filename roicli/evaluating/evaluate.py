@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from roicli.choices import EVALUATION_THRESHOLD
-from roicli.errors import InputError, UsageError
+from roicli.errors import UsageError, naming
 from roicli.evaluating.classes import ClassMatch
 from roicli.evaluating.metrics import Predictions
 from roicli.evaluating.plots import check_plot_file, plot_curves
@@ -112,10 +112,8 @@ def _of_model(
     _warn_of_caps(detector, dataset)
 
     def detect(example: Example) -> tuple[Predictions, Array]:
-        try:
+        with naming(example.path):
             result = detector.detect(example.path, example.proposals, "xyxy")
-        except InputError as error:
-            raise InputError(f"{example.path}: {error}") from error
         return _as_predictions(result, match), result.proposals.boxes
 
     done = track(detector.map(detect, dataset.examples, jobs), "Images", len(dataset.examples))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from roicli.choices import VOC_CLASSES
-from roicli.errors import InputError, UsageError
+from roicli.errors import InputError, UsageError, naming
 from roicli.evaluating.classes import ClassMatch
 from roicli.evaluating.metrics import Predictions
 from roicli.evaluating.shifts import check_class_numbers, check_image_ids
@@ -98,10 +98,8 @@ def _read(dataset: Dataset, path: Path, box_format: str | None) -> list[_Stored]
 
 
 def _of_image(example: Example, rows: BoxRows, class_names: set[str]) -> _Stored:
-    try:
+    with naming(example.path, UsageError):
         boxes = rows.in_pixels(example.width, example.height)
-    except InputError as error:
-        raise UsageError(f"{example.path}: {error}") from error
     is_yolo = rows.box_format == "yolo"
     # In YOLO and COCO a number is never a name, even if the classes are called 1 and 2.
     numbers_may_be_names = rows.box_format not in ("yolo", "xywh")

@@ -15,7 +15,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from roicli.concurrency import map_ahead
-from roicli.errors import InputError, UsageError
+from roicli.errors import InputError, UsageError, naming
 from roicli.extras import require
 from roicli.files import Place
 from roicli.reading.jpeg import with_end
@@ -93,10 +93,8 @@ def read_image(source: ImageSource, enough_side: int | None = None) -> Photo:
 
 def read_named_image(path: Path, enough_side: int | None = None) -> Photo:
     """For work that stops at a bad image, so that the error has to say which."""
-    try:
+    with naming(path):
         return read_image(path, enough_side)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
 
 
 def check_readable(paths: Sequence[Path]) -> None:

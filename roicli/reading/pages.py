@@ -7,7 +7,7 @@ from pathlib import Path
 
 from PIL import ExifTags, Image
 
-from roicli.errors import InputError
+from roicli.errors import InputError, naming
 from roicli.reading.images import image_file
 from roicli.reading.video import Frame
 
@@ -55,13 +55,11 @@ def each_picture(paths: Iterable[Path]) -> Iterator[Path | Image.Image]:
         if not has_pages(path):
             yield path
             continue
-        try:
+        with naming(path):
             for page in read_pages(path):
                 if page.image is None:
                     raise InputError(f"page {page.number}: {page.error}")
                 yield page.image
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from error
 
 
 def _may_have_pages(path: Path) -> bool:

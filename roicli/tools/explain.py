@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from roicli.errors import InputError, UsageError
+from roicli.errors import UsageError, naming
 from roicli.files import Protected, check_output_file, replacing
 from roicli.inference.encoded import EncodedImage
 from roicli.ops.pooling import bin_cells
@@ -29,10 +29,8 @@ def explain(
         Protected([image]).check(output)
         check_signed(output)
     detector = LoadedModel(**model_options).detector
-    try:
+    with naming(image):
         photo = detector.read(image)
-    except InputError as error:
-        raise InputError(f"{image}: {error}") from error
     scene = detector.encode(photo)
     result = scene.detect([box], "xyxy")
     if result.proposals.skipped[0]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from roicli.errors import InputError, UsageError
+from roicli.errors import InputError, UsageError, naming
 from roicli.ops.boxes import clip, iou, nms, sizes
 from roicli.reading.boxes import BoxRows
 from roicli.reading.datasets.load import rows_by_example
@@ -37,10 +37,8 @@ def with_other_objects(dataset: Dataset, path: Path) -> Dataset:
 
 
 def _extended(example: Example, rows: BoxRows, known: set[str]) -> Example:
-    try:
+    with naming(example.path, UsageError):
         boxes = torch.from_numpy(rows.in_pixels(example.width, example.height))
-    except InputError as error:
-        raise UsageError(f"{example.path}: {error}") from error
     boxes, extras = clip(boxes, (example.height, example.width)), rows.extras or [{}] * len(boxes)
     scores = boxes.new_tensor([extra.get("score", 1) for extra in extras])
     unsure = torch.tensor([str(extra.get("label")) in known for extra in extras], dtype=torch.bool)

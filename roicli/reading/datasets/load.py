@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from roicli.choices import BACKGROUND
-from roicli.errors import InputError, UsageError
+from roicli.errors import InputError, UsageError, naming
 from roicli.files import Place
 from roicli.reading.boxes.matching import ImageMatcher
 from roicli.reading.boxes.opening import Use
@@ -275,12 +275,10 @@ def with_proposals(dataset: Dataset, path: Path, box_format: str | None) -> Data
     for example, rows in zip(
         dataset.examples, rows_by_example(dataset, path, box_format, "proposals"), strict=True
     ):
-        try:
+        with naming(example.path, UsageError):
             if isinstance(rows, InputError):
                 raise rows
             examples.append(
                 replace(example, proposals=rows.in_pixels(example.width, example.height))
             )
-        except InputError as error:
-            raise UsageError(f"{example.path}: {error}") from error
     return replace(dataset, examples=examples)
