@@ -27,6 +27,11 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
+def write_whole(path: Path, data: bytes) -> None:
+    with replacing(path) as temporary:
+        temporary.write_bytes(data)
+
+
 def hidden_beside(path: Path, suffix: str) -> Path:
     """The name of a hidden file that belongs to `path`."""
     return path.with_name(f".{path.name.lstrip('.')}{suffix}")

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from roicli.cache import VECTOR_SUFFIX, cache_directory
 from roicli.errors import UsageError
-from roicli.files import replacing
+from roicli.files import write_whole
 from roicli.prompting.published import Published
 from roicli.prompting.siglip import TextTower, products_in
 from roicli.reporting import note, progress
@@ -70,8 +70,8 @@ class Texts:
         missing = [ids for ids, vector in of_ids.items() if vector is None]
         for ids, vector in self._computed(missing) if missing else ():
             of_ids[ids] = vector
-            with suppress(OSError), replacing(self._file(ids)) as temporary:  # read-only is no harm
-                temporary.write_bytes(vector.numpy().tobytes())
+            with suppress(OSError):  # read-only is no harm
+                write_whole(self._file(ids), vector.numpy().tobytes())
         found = [of_ids[wanted[row]] if row in wanted else own for row, own in enumerate(found)]
         return torch.stack([vector for vector in found if vector is not None]).float()
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from roicli.errors import UsageError, naming
-from roicli.files import Protected, check_output_file, replacing
+from roicli.files import Protected, check_output_file, write_whole
 from roicli.inference.encoded import EncodedImage
 from roicli.ops.pooling import bin_cells
 from roicli.results.drawing import encode_picture
@@ -49,6 +49,5 @@ def explain(
     )
     explanation = Explanation(result, detector.pool, cells, rows, columns, energy)
     if output:
-        with replacing(output) as temporary:
-            temporary.write_bytes(encode_picture(explanation.picture(photo.pixels), output.suffix))
+        write_whole(output, encode_picture(explanation.picture(photo.pixels), output.suffix))
     return explanation

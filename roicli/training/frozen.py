@@ -10,7 +10,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from roicli.cache import MAP_SUFFIX
-from roicli.files import replacing
+from roicli.files import write_whole
 from roicli.model.backbones import backbone_of
 from roicli.model.weights import Weights, digest
 from roicli.speed.accelerate import accelerate_backbone
@@ -62,8 +62,8 @@ class FrozenLayers:
         with suppress(OSError, SafetensorError):
             return _unpacked(load(path.read_bytes()))
         maps = self._computed(pixels)
-        with suppress(OSError), replacing(path) as temporary:  # a full disk costs only time
-            temporary.write_bytes(save(_packed(maps)))
+        with suppress(OSError):  # a full disk costs only time
+            write_whole(path, save(_packed(maps)))
         return maps
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path, PurePath
 
 from roicli.errors import UsageError
-from roicli.files import Protected, replacing
+from roicli.files import Protected, replacing, write_whole
 from roicli.reading.names import OUTPUT_MARK, marked
 from roicli.results.drawing import is_own_picture
 from roicli.writing.ownership import Ledger, NotOursError
@@ -158,7 +158,7 @@ class PictureDirectory:
         return self.root / name
 
     def write(self, name: PurePath, photo: Path | None, data: bytes) -> None:
-        _write(self.path_for(name, photo), data)
+        write_whole(self.path_for(name, photo), data)
 
     def crops_in(self, folder: PurePath) -> list[Path]:
         return list(filter(self._is_ours, (self.root / folder).glob("[0-9]*_*")))
@@ -182,7 +182,7 @@ class PictureDirectory:
         beside_photo = photo and photo.parent.resolve() == (self.root / folder).parent.resolve()
         for name, data in crops:
             if beside_photo:
-                _write(self._free(marked(folder / name)), data)
+                write_whole(self._free(marked(folder / name)), data)
             else:
                 self.write(folder / name, photo, data)
 
@@ -193,8 +193,3 @@ class PictureDirectory:
 
     def _is_ours(self, path: Path) -> bool:
         return path.is_file() and path not in self._protected and is_own_picture(path)
-
-
-def _write(path: Path, data: bytes) -> None:
-    with replacing(path) as temporary:
-        temporary.write_bytes(data)
