@@ -239,6 +239,12 @@ def test_features_of_detections(cli, detect, tiny):
     assert stored["features"].shape == (len(found), 8, 7, 7)
 
 
+def test_features_take_a_dash_for_standard_output(cli, tiny):
+    command = ("features", photo("x.png"), "--weights", tiny, "--format", "tsv", "-o")
+    assert cli(*command, "x.tsv").code == 0
+    assert cli(*command, "-").out == Path("x.tsv").read_text() and not Path("-").exists()
+
+
 def test_resumed_features_redo_only_what_is_missing(cli, tiny, photos):
     command = ("features", "d", "-o", "f", "--weights", tiny)
     cli(*command)

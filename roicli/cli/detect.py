@@ -65,7 +65,7 @@ def detect(
 
     Example: roicli detect photos/ --draw drawn/ -o found.jsonl
     """
-    output = None if output == Path("-") else output
+    output = o.output_path(output)
     share = o.parse_shard(shard)
     sources = o.open_sources(source, output, resume, proposals, box_format, every)
 
@@ -122,7 +122,7 @@ def propose(
 
     Example: roicli propose photos/ | roicli detect -
     """
-    output = None if output == Path("-") else output
+    output = o.output_path(output)
     share = o.parse_shard(shard)
     sources = o.open_sources(source, output, resume, every=every, find_boxes=False)
 

@@ -51,13 +51,13 @@ def features(
 
     Example: roicli features photos/ -p boxes.csv -o features/
     """
-    share = o.parse_shard(shard)
-    sources = o.open_sources(source, output, resume, proposals, box_format, every)
+    path, share = o.output_path(output), o.parse_shard(shard)
+    sources = o.open_sources(source, path, resume, proposals, box_format, every)
 
     from roicli.running.outputs import Outputs
     from roicli.writing.formats import FEATURE_FORMATS, choose_format
 
-    outputs = Outputs(choose_format(FEATURE_FORMATS, output_format, output), output, resume, share)
+    outputs = Outputs(choose_format(FEATURE_FORMATS, output_format, path), path, resume, share)
     outputs.check(sources)
 
     from roicli.running.job import run_job

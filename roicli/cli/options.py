@@ -104,6 +104,11 @@ Jobs = Annotated[
 WeightsOutput = Annotated[Path, option("--output", "-o", help="The weights file to write.")]
 
 
+def output_path(output: Path | None) -> Path | None:
+    """None for standard output, which `-o -` asks for."""
+    return None if output == Path("-") else output
+
+
 def split_names(values: list[str] | None) -> list[str] | None:
     return (
         [name.strip() for value in values for name in value.split(",") if name.strip()]

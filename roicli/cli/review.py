@@ -59,7 +59,7 @@ def review(
     from roicli.reviewing.documents import FORMATS, choose_format
     from roicli.reviewing.review import apply_findings, find_mistakes
 
-    output = None if output == Path("-") else output
+    output = o.output_path(output)
     if apply:
         if output_format:
             raise UsageError("--apply keeps the dataset's own format; leave out --format")

@@ -52,7 +52,7 @@ def score(
 
     Example: roicli score photos/ -p boxes.csv -o scored.csv
     """
-    output = None if output == Path("-") else output
+    output = o.output_path(output)
     share = o.parse_shard(shard)
     sources = o.open_sources(source, output, resume, proposals, box_format, every)
     if not sources.may_have_boxes:
