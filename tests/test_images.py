@@ -1,3 +1,4 @@
+import importlib.util
 import io
 import struct
 import subprocess
@@ -15,6 +16,8 @@ from tiny import photo, picture, write
 
 from roicli import Detector, InputError, UsageError
 from roicli.reading.images import check_readable, image_size, read_image, snapshot
+
+LOSSLESS_JP2 = [cv2.IMWRITE_JPEG2000_COMPRESSION_X1000, 1000]
 
 
 def pixels(source):
@@ -169,6 +172,7 @@ def test_unreadable_exif_turns_nothing(suffix):
             for name in ("x.png", "x.tif", "plain.tif")
             for mode in ("L", "RGB", "RGBA")
         ),
+        *(("x.jp2", mode) for mode in ("L", "RGB", "RGBA")),
         ("x.ppm", "RGB"),
     ],
 )
@@ -177,9 +181,20 @@ def test_any_depth_in_a_16_bit_file_is_the_8_bit_picture(name, mode, bits):
     values = np.rint(np.asarray(image) / 255 * (2**bits - 1)).astype(np.uint16)
     values[0, 0] = 65535  # a hot pixel
     stored = values if mode == "L" else values[:, :, [2, 1, 0, 3][: len(mode)]]
-    cv2.imwrite(name, stored, [cv2.IMWRITE_TIFF_COMPRESSION, 1] if name == "plain.tif" else [])
+    options = {"plain.tif": [cv2.IMWRITE_TIFF_COMPRESSION, 1], "x.jp2": LOSSLESS_JP2}
+    cv2.imwrite(name, stored, options.get(name, []))
     for source in (name, values):
         assert np.array_equal(pixels(source)[1:], np.asarray(image.convert("RGB"))[1:])
+
+
+def test_only_a_deep_jpeg_2000_needs_pyav_and_it_must_be_whole(monkeypatch):
+    cv2.imwrite("deep.jp2", np.asarray(picture()).astype(np.uint16) * 257, LOSSLESS_JP2)
+    with pytest.raises(InputError, match="damaged image"):
+        read_image(Path("deep.jp2").read_bytes()[:5000])
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    assert np.array_equal(pixels(photo("plain.jp2")), picture())
+    with pytest.raises(InputError, match=r"roicli\[video\]"):
+        read_image("deep.jp2")
 
 
 @pytest.mark.parametrize("kind", [np.float32, np.uint16])

@@ -18,8 +18,9 @@ from roicli.concurrency import map_ahead
 from roicli.errors import InputError, UsageError, naming
 from roicli.extras import require
 from roicli.files import Place
+from roicli.reading import jpeg2000
 from roicli.reading.jpeg import with_end
-from roicli.reading.pixels import from_array, to_srgb
+from roicli.reading.pixels import Values, from_array, to_srgb
 from roicli.reporting import track
 from roicli.text import counted
 
@@ -160,7 +161,13 @@ class ImageFileReader:
             return to_srgb(self._wide_colour() if self._is_wide() else _upright(self.image).copy())
 
     def _is_wide(self) -> bool:
+        if self.image.format == "JPEG2000":
+            return self.image.mode in ("RGB", "RGBA", "LA") and jpeg2000.is_deep(self._bytes())
         return any(_WIDE_COLOUR.fullmatch(_layout(tile)) for tile in self.image.tile)
+
+    def _bytes(self) -> bytes:
+        self._stream.seek(0)
+        return self._stream.read()
 
     def _loaded(self, enough_side: int | None) -> Image.Image:
         least_size = (enough_side, enough_side) if enough_side else None
@@ -170,13 +177,21 @@ class ImageFileReader:
         except OSError:
             if self.image.format not in ("JPEG", "MPO"):
                 raise
-            self._stream.seek(0)
-            mended = with_end(self._stream.read())
+            mended = with_end(self._bytes())
             mended.draft(None, least_size)
             return _upright(mended)
         return _upright(self.image)
 
     def _wide_colour(self) -> Image.Image:
+        if self.image.format == "JPEG2000":
+            self.image.load()  # it refuses a file that is cut short, where FFmpeg may not
+            image = from_array(jpeg2000.deep_values(self._bytes()))
+        else:
+            image = from_array(self._both_bytes())
+        image.info["icc_profile"] = self.image.info.get("icc_profile")
+        return image
+
+    def _both_bytes(self) -> Values:
         """Pillow keeps the high byte of 16-bit colour, where 10-bit data has next to nothing.
 
         Told the opposite byte order, it keeps the low byte instead.
@@ -185,9 +200,7 @@ class ImageFileReader:
         other.seek(self.image.tell())
         other.tile = [_with_bytes_swapped(tile) for tile in other.tile]
         high, low = (np.asarray(_upright(image)) for image in (self.image, other))
-        image = from_array(high.astype(np.uint16) << 8 | low)
-        image.info["icc_profile"] = self.image.info.get("icc_profile")
-        return image
+        return np.asarray(high.astype(np.uint16) << 8 | low)
 
 
 @contextmanager
