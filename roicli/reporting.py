@@ -41,6 +41,10 @@ def progress_shown_by(display: Display) -> Iterator[None]:
         _display.reset(token)
 
 
+def is_progress_shown() -> bool:
+    return _display.get() is not None
+
+
 def progress(title: str, total: int | None, done: int = 0) -> AbstractContextManager[Advance]:
     """A block of `total` steps. It yields `advance(note="")`, to call after each."""
     display = _display.get()

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from roicli.errors import UsageError
-from roicli.reporting import note
+from roicli.reporting import is_progress_shown, note
 
 
 @dataclass(frozen=True)
@@ -50,12 +50,27 @@ def fetch(file: HubFile, keyword: str = "backbone") -> Path:
         with _without_telemetry() as settings:
             if not settings.HF_HUB_OFFLINE:
                 note(f"downloading {file.repository} ({file.megabytes} MB), this once")
-            return Path(hf_hub_download(file.repository, file.name, revision=file.revision))
+            bar = None if is_progress_shown() else _hidden_bar()
+            return Path(
+                hf_hub_download(file.repository, file.name, revision=file.revision, tqdm_class=bar)
+            )
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
         raise UsageError(
             f"{file.repository} could not be downloaded ({type(error).__name__}): fetch "
             f"{file.name} from huggingface.co/{file.repository} and pass it as `{keyword}=`"
         ) from error
+
+
+def _hidden_bar() -> Any:
+    """For this download alone: the client's own switch holds for the whole process."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Hidden(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            options["disable"] = True
+            super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
+
+    return Hidden
 
 
 @contextmanager
