@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -83,6 +83,13 @@ class EncodedImage:
     def features(self, boxes: Tensor, layer: str) -> Tensor:
         with _exactly(self.maps, self.device):
             return self.model.features(self.maps, self.rois(boxes), layer).contiguous()
+
+    def through_head(self, boxes: Tensor) -> tuple[Any, Tensor, Scores]:
+        """From one pass over a few boxes: what is pooled, fc7, and the head's answer."""
+        with _exactly(self.maps, self.device):
+            pooled = self.model.pool(self.maps, self.rois(boxes))
+            fc7 = self.model.head.features(pooled, "fc7")
+            return pooled, fc7, self.model.head.outputs(pooled, fc7)
 
 
 def _exactly(values: Tensor, device: torch.device) -> AbstractContextManager[None]:

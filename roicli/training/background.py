@@ -13,10 +13,11 @@ from torch.nn import functional
 
 from roicli.detector import Detector
 from roicli.errors import UsageError
+from roicli.inference.encoded import EncodedImage
 from roicli.model.layers import as_module
 from roicli.model.spec import BACKGROUND_LAYER
 from roicli.model.weights import Factor, Weights
-from roicli.ops.boxes import has_area, nms
+from roicli.ops.boxes import clip, has_area, nms
 from roicli.reading.images import read_named_image
 from roicli.reporting import track
 from roicli.results.types import Array
@@ -56,16 +57,17 @@ def likely_objects(scene: Scene, overlap: float = 0.8) -> Tensor:
 
 def region_rows(weights: Weights, scene: Scene, boxes: Array) -> Tensor:
     """A `FitHead`'s mean vector, fc7 and fit logit, or else what fc6's first factor gives."""
-
-    def features(layer: str) -> Tensor:
-        return torch.from_numpy(scene.features(boxes, "xyxy", layer).features)
-
     if weights.spec.head == "classic":
-        pooled = features("pool5").permute(0, 2, 3, 1).flatten(1)
-        rows: Tensor = as_module(weights.layers["fc6"][:1])(pooled)
+        pooled = torch.from_numpy(scene.features(boxes, "xyxy", "pool5").features)
+        rows: Tensor = as_module(weights.layers["fc6"][:1])(pooled.permute(0, 2, 3, 1).flatten(1))
         return rows
-    fit = torch.from_numpy(scene.score(boxes, "xyxy").regions.fit).logit(1e-4)
-    return torch.cat([features("mean"), features("fc7"), fit[:, None]], 1)
+    image = scene.encoded
+    assert isinstance(image, EncodedImage)
+    with torch.inference_mode():
+        clipped = clip(torch.from_numpy(boxes), image.photo_hw).to(image.device)
+        region, fc7, scores = image.through_head(clipped)
+    assert scores.fit is not None
+    return torch.cat([region.mean.float(), fc7.float(), scores.fit[:, None]], 1).cpu()
 
 
 def background_unlike(weights: Weights, rows: Tensor, labels: Tensor) -> Tensor:
