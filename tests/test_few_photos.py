@@ -1,12 +1,13 @@
 """Training from a few photos: the classifier alone, and the stored background regions."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from tiny import picture, shapes_dataset, tiny_weights
+from tiny import picture, shapes_dataset, tiny_weights, write
 
 import roicli
 from roicli import Detector
@@ -72,6 +73,17 @@ def test_the_whole_head_is_trained_where_its_boxes_miss_the_objects(start, monke
         assert (
             few_photos.suits_classifier(weights, replace(dataset, examples=[own]), "auto") == suits
         )
+
+
+def test_the_classifier_leaves_out_an_unlabelled_object_of_its_classes(start, monkeypatch):
+    seen = []
+    monkeypatch.setattr(classifier, "region_rows", lambda *a: seen.append(a[2]) or region_rows(*a))
+    red, tree = [0, 84, 30, 96], [90, 84, 128, 96]
+    boxes = [{"image": "000.png", "box": red, "label": "red"}]
+    boxes += [{"image": "000.png", "box": tree, "label": "tree"}]
+    roicli.train("data", "w", epochs=0, other_objects=write("o.json", json.dumps(boxes)), **start)
+    learnt = np.vstack(seen).tolist()
+    assert tree in learnt and red not in learnt
 
 
 def test_vgg16_has_no_classifier_to_fit_alone(cli, tiny):

@@ -22,6 +22,7 @@ from roicli.ops.logistic import fit_logistic
 from roicli.reading.examples import Dataset, Example
 from roicli.reporting import note, track
 from roicli.training.background import background_unlike, likely_objects, region_rows
+from roicli.training.other_objects import UNSURE
 from roicli.training.targets import best_truth
 
 _REGIONS = 100
@@ -93,5 +94,5 @@ def _labelled_rows(source: Weights, detector: Detector, example: Example) -> tup
     overlap, nearest = best_truth(iou(truths, boxes))
     labels = torch.from_numpy(np.append(example.labels[is_object], 0))[nearest]
     is_background = (overlap < _BACKGROUND_IOU) & (best_truth(iou(crowds, boxes))[0] == 0)
-    used = is_background | (overlap >= _OBJECT_IOU)
+    used = is_background | ((overlap >= _OBJECT_IOU) & (labels != UNSURE))
     return region_rows(source, scene, boxes[used].numpy()), (labels * ~is_background)[used]
