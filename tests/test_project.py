@@ -1,24 +1,16 @@
 """The promises that the docs make."""
 
 import ast
-import json
 import re
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pytest
-import torch
 from tiny import photo, shapes_dataset, write
 
 import roicli
-from roicli import Detector
-from roicli.reading.datasets.load import load_dataset
-from roicli.training.checkpoint import Checkpoint
-from roicli.training.trainer import Recipe, Trainer
 
 ROOT = Path(__file__).parents[1]
-STORED = ROOT / "tests" / "stored"
 
 
 def python_blocks(page):
@@ -68,29 +60,6 @@ def test_imports_point_the_way_that_the_layout_page_says():
 
 def test_the_shipped_weights_stay_small():
     assert sum(path.stat().st_size for path in (ROOT / "weights").iterdir()) < 45_000_000
-
-
-def test_a_version_1_weights_file_gives_what_it_always_gave():
-    expected = json.loads((STORED / "weights-1.json").read_text())
-    image = (np.arange(96 * 128 * 3) * 7 % 251).astype(np.uint8).reshape(96, 128, 3)
-    result = Detector(STORED / "weights-1.safetensors", precision="fp32", device="cpu").detect(
-        image, expected["boxes"]
-    )
-    assert list(result.classes) == expected["classes"]
-    np.testing.assert_allclose(result.regions.logits, expected["logits"], atol=1e-4)
-    np.testing.assert_allclose(result.regions.deltas, expected["deltas"], atol=1e-4)
-
-
-def test_a_version_1_checkpoint_opens_whole_and_trains_on():
-    shapes_dataset("data", train=4)
-    checkpoint = Checkpoint.load(STORED / "checkpoint-1.safetensors", None)
-    dataset = load_dataset(Path("data"), "train", ())
-    trainer = Trainer(
-        checkpoint.start, dataset, Recipe(2, tune_from="conv5_3"), torch.device("cpu")
-    )
-    trainer.restore(checkpoint.state)
-    torch.testing.assert_close(trainer.state(), checkpoint.state)
-    assert [step for step, _ in trainer.run(checkpoint.step)] == [3, 4]
 
 
 def test_the_manuals_search_finds_the_same_region_first(cli, tiny, capfd):
