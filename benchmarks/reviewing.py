@@ -1,12 +1,15 @@
 """How many planted mistakes `roicli review` finds, and how that compares with cleanlab.
 
-python -m benchmarks.reviewing DATA [--split NAME] [--kinds wrong-label] [--cleanlab FOLDS]
+python -m benchmarks.reviewing DATA [--split NAME] [--seeds 1 2 3] [--kinds ...] [--cleanlab FOLDS]
 """
 
 import argparse
 import tempfile
 import time
+from collections import defaultdict
+from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 
 import roicli
 from benchmarks import cleanlab_peer
@@ -16,6 +19,7 @@ from roicli.speed.memory import tune_process_memory
 from roicli.writing.tables import table
 
 CLEANLAB_THRESHOLDS = (0.95, 0.7, 0.5, 0.3)  # the first, its default, few of our scores reach
+CONFIDENCES = (0.02, 0.1, 0.2, 0.5, 0.8, 1.0)
 
 
 def is_about(finding: Json, mistake: Json) -> bool:
@@ -33,52 +37,90 @@ def is_mended(finding: Json, mistake: Json, classes: tuple[str, ...]) -> bool:
     return bool(finding["suggested_label"] == classes[mistake["category_id"] - 1])
 
 
-def scores(findings: list[Json], planted: dict[str, list[Json]], classes: tuple[str, ...]) -> str:
-    """For each kind with N mistakes, the share of them among its top N and top 2N findings."""
-    rows = []
-    for kind, mistakes in planted.items():
-        own, count = [found for found in findings if found["kind"] == kind], len(mistakes)
-        hits = [
-            next(
-                ((rank, f, one) for rank, f in enumerate(own[: 2 * count]) if is_about(f, one)),
-                None,
-            )
-            for one in mistakes
-        ]
-        found = list(filter(None, hits))
-        shares = [sum(rank < top for rank, _, _ in found) / count for top in (count, 2 * count)]
-        if found and ("suggested_box" if kind == "loose" else "suggested_label") in found[0][1]:
-            shares.append(sum(is_mended(f, one, classes) for _, f, one in found) / len(found))
-        rows.append((kind, count, len(own), *(f"{share:.0%}" for share in shares)))
-    return table(rows, ("kind", "planted", "findings", "in top N", "in top 2N", "mended"))
+class Tally:
+    """One tool's successes and CPU time, over all the seeds."""
+
+    def __init__(self, classes: tuple[str, ...]) -> None:
+        self.classes, self.seconds = classes, 0.0
+        # For each kind's N mistakes: whether each is in the top N, in the top 2N, and then mended.
+        self.outcomes: dict[str, tuple[list[bool], ...]] = defaultdict(lambda: ([], [], []))
+        self.claims: list[
+            tuple[float, bool]
+        ] = []  # each finding's confidence, and if it was planted
+
+    def add(self, findings: list[Json], planted: dict[str, list[Json]], seconds: float) -> None:
+        self.seconds += seconds
+        for kind, mistakes in planted.items():
+            own, count = [found for found in findings if found["kind"] == kind], len(mistakes)
+            in_top, in_twice, mended = self.outcomes[kind]
+            for mistake in mistakes:
+                rank = next((n for n, f in enumerate(own) if is_about(f, mistake)), 2 * count)
+                in_top.append(rank < count)
+                in_twice.append(rank < 2 * count)
+                suggestion = "suggested_box" if kind == "loose" else "suggested_label"
+                if in_twice[-1] and suggestion in own[rank]:
+                    mended.append(is_mended(own[rank], mistake, self.classes))
+            if kind != "duplicate":
+                self.claims += [
+                    (f["confidence"], any(is_about(f, m) for m in mistakes)) for f in own
+                ]
+
+    def found(self) -> str:
+        rows = [(kind, len(own[0]), *map(_share, own)) for kind, own in self.outcomes.items()]
+        return table(rows, ("kind", "planted", "in top N", "in top 2N", "mended"))
+
+    def calibration(self) -> str:
+        """A real mistake that was not planted counts against a finding."""
+        rows = []
+        for low, high in pairwise(CONFIDENCES):
+            hits = [hit for confidence, hit in self.claims if low < confidence <= high]
+            rows.append((f"{low} to {high}", len(hits), _share(hits)))
+        return table(rows, ("confidence", "findings", "planted"))
+
+
+def _share(outcomes: list[bool]) -> str:
+    return f"{fmean(outcomes):.0%}" if outcomes else ""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--split", default="all")
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1])
     parser.add_argument("--kinds", nargs="+", choices=SHARES, default=list(SHARES))
     parser.add_argument("--cleanlab", type=int, metavar="FOLDS", help="also run cleanlab")
-    parser.add_argument("--epochs", type=int, help="for each of cleanlab's folds")
+    parser.add_argument(
+        "--epochs", type=int, help="for cleanlab's folds, instead of train's default"
+    )
     options = parser.parse_args()
+    if options.cleanlab:
+        import cleanlab  # noqa: F401  (if it is missing, that shows before the training)
     tune_process_memory()
     dataset = load_dataset(options.data, options.split, ())
-    with tempfile.TemporaryDirectory() as folder:
-        labels = Path(folder, "labels.json")
-        planted = plant(dataset, options.kinds, options.seed, labels)
-        started = time.process_time()
-        findings = roicli.review(labels, cache=False)
-        print(f"roicli review: {time.process_time() - started:.0f} s of CPU time")
-        print(scores(findings, planted, dataset.classes))
-        if options.cleanlab:
+    ours, theirs = (
+        Tally(dataset.classes),
+        {own: Tally(dataset.classes) for own in CLEANLAB_THRESHOLDS},
+    )
+    for seed in options.seeds:
+        with tempfile.TemporaryDirectory() as folder:
+            labels = Path(folder, "labels.json")
+            planted = plant(dataset, options.kinds, seed, labels)
             started = time.process_time()
-            detections = cleanlab_peer.out_of_fold(labels, options.cleanlab, options.epochs)
-            print(f"detections for cleanlab: {time.process_time() - started:.0f} s of CPU time")
-            for sure in CLEANLAB_THRESHOLDS:
-                findings = cleanlab_peer.cleanlab_findings(labels, detections, sure)
-                print(f"cleanlab, heeding scores above {sure}")
-                print(scores(findings, planted, dataset.classes))
+            ours.add(roicli.review(labels, cache=False), planted, time.process_time() - started)
+            if options.cleanlab:
+                started = time.process_time()
+                detections = cleanlab_peer.out_of_fold(labels, options.cleanlab, options.epochs)
+                detecting = time.process_time() - started
+                for sure, tally in theirs.items():
+                    started = time.process_time()
+                    findings = cleanlab_peer.cleanlab_findings(labels, detections, sure)
+                    tally.add(findings, planted, detecting + time.process_time() - started)
+    print(f"roicli review: {ours.seconds / len(options.seeds):.0f} s of CPU time")
+    print(ours.found(), ours.calibration(), sep="\n")
+    for sure, tally in theirs.items() if options.cleanlab else ():
+        seconds, ratio = tally.seconds / len(options.seeds), tally.seconds / ours.seconds
+        print(f"cleanlab, heeding scores above {sure}: {seconds:.0f} s, {ratio:.1f} times as long")
+        print(tally.found())
 
 
 if __name__ == "__main__":

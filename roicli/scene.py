@@ -25,7 +25,7 @@ from roicli.speed.threads import within_allowed_cores
 
 MAX_FEATURE_BYTES = 4 << 30
 _CANDIDATE_ROOM = 4096  # on a GPU; an image with more is selected from a second time
-_WIDER_PRECISION = "the network's outputs are not finite; try `precision='fp32'`"
+WIDER_PRECISION = "the network's outputs are not finite; try `precision='fp32'`"
 
 
 class Scene:
@@ -128,7 +128,7 @@ class Scene:
 
     def _detections(self, found: Candidates, proposals: Proposals, regions: Regions) -> Detections:
         if found.scores.isnan().any() or found.boxes[found.scores >= 0].isnan().any():
-            raise InputError(_WIDER_PRECISION)
+            raise InputError(WIDER_PRECISION)
         found = found.where(found.scores >= 0)
         rows, class_ids = found.rows.numpy(), found.classes.numpy()
         return Detections(
@@ -147,7 +147,7 @@ class Scene:
 
 def _from_rpn(boxes: Tensor, scores: Tensor) -> Proposals:
     if not scores.isfinite().all():
-        raise InputError(_WIDER_PRECISION)
+        raise InputError(WIDER_PRECISION)
     usable = has_area(boxes)
     found = boxes[usable].numpy()
     return Proposals("rpn", found, found, scores[usable].numpy())
@@ -158,7 +158,7 @@ def _checked(rows: Tensor, proposals: Proposals) -> Array:
     values = rows.numpy()
     values[proposals.skipped] = 0
     if not rows.sum().isfinite():
-        raise InputError(_WIDER_PRECISION)
+        raise InputError(WIDER_PRECISION)
     return values
 
 

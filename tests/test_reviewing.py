@@ -14,10 +14,12 @@ import roicli
 from roicli import Detector
 from roicli.ops.boxes import iou
 from roicli.reading.examples import Dataset, Example, Origin
-from roicli.reviewing.classifier import Classifier
-from roicli.reviewing.evidence import Evidence, Regions, share_inside
+from roicli.reviewing.adapted import AdaptedHead
+from roicli.reviewing.evidence import Evidence, Regions, look_at, share_inside
 from roicli.reviewing.images import in_folds
 from roicli.reviewing.judging import judge
+from roicli.reviewing.ridge import FoldedRidge, Lessons
+from roicli.reviewing.weighing import chances
 
 PLACES = torch.tensor([[10.0, 10, 60, 60], [100, 20, 160, 70], [20, 120, 70, 180]])
 EMPTY, NUDGE = torch.tensor([140.0, 140, 190, 190]), torch.tensor([14.0, 0, 14, 0])
@@ -30,15 +32,15 @@ class World:
         self.random = torch.Generator().manual_seed(0)
         self.looks = torch.randn(4, 16, generator=self.random)
         self.labels = [[(box, k) for k, box in enumerate(PLACES, 1)] for _ in range(images)]
-        self.flags = {}
+        self.flags, self.slack = {}, torch.zeros(4)  # by which the network misses every box
 
     def seen(self, boxes):
         overlap, nearest = iou(boxes, PLACES).max(1)
         on_object, noise = overlap > 0.3, torch.randn(len(boxes), 18, generator=self.random) / 4
-        moved = torch.where(on_object[:, None], PLACES[nearest], boxes)
+        moved = torch.where(on_object[:, None], PLACES[nearest] + self.slack, boxes)
         vectors = self.looks[(nearest + 1) * on_object] + noise[:, 2:]
-        fits = 4 * overlap - 2 + noise[:, 0], 4 * on_object - 2 + noise[:, 1]
-        return Regions(boxes, fits[0], moved, fits[1], vectors.half())
+        fit, background = 4 * overlap - 2 + noise[:, 0], 2 - 4 * on_object + noise[:, 1]
+        return Regions(boxes, moved, fit, background, overlap, *vectors.half().split([12, 4], 1))
 
     def dataset(self):
         examples, evidence = [], []
@@ -72,15 +74,19 @@ def spoilt_world():
     return world
 
 
-def test_each_kind_of_mistake_is_found_and_nothing_else():
-    review = spoilt_world().review()
+@pytest.mark.parametrize("slack", [0, 6])
+def test_each_kind_of_mistake_is_found_and_nothing_else(slack):
+    """With slack, the network draws every box tighter than this dataset does."""
+    world = spoilt_world()
+    world.slack = slack * torch.tensor([1.0, 1, -1, -1])
+    review, true_box = world.review(), pytest.approx((100, 20, 160, 70), abs=2)
     found = {f.image: (f.kind, f.id, f.suggested_label, f.suggested_box) for f in review.findings}
     assert len(review.findings) == 5 and found == {
         "0": ("wrong-label", 0, "a", None),
-        "1": ("loose", 1, None, (100, 20, 160, 70)),
+        "1": ("loose", 1, None, true_box),
         "2": ("not-an-object", 3, None, None),
         "3": ("duplicate", found["3"][1], None, None),
-        "4": ("missing", None, "b", (100, 20, 160, 70)),
+        "4": ("missing", None, "b", true_box),
     }
     assert found["3"][1] in (2, 3)
     confidences = [finding.confidence for finding in review.findings]
@@ -105,29 +111,52 @@ def test_of_three_boxes_on_one_object_one_stays_even_with_too_few_to_judge():
     assert len({own.id for own in review.findings}) == 2 and review.too_few == ["a", "b", "c"]
 
 
-def test_the_classifier_is_kernel_ridge_regression_on_the_other_folds():
-    dataset, evidence = World(images=12).dataset()
-    images = in_folds(dataset, evidence)
-    classifier = Classifier(images, 5)
-    rows, classes = [0, 1, 2, 6, 7, 8, 12], [1, 2, 3, 0, 0, 0, 0]  # labelled, strayed, a candidate
-    others = [own for own in images if own.fold != images[0].fold]
-    points = torch.cat([classifier.score(own).points[rows] for own in others]).double()
-    scored = classifier.score(images[0])
+def test_the_ridge_is_plain_kernel_ridge_regression_on_the_other_folds():
+    images, random = in_folds(*World(images=12).dataset()), torch.Generator().manual_seed(0)
+    tables = {own.example.path: torch.randn(5, 8, generator=random) / 2 for own in images}
+
+    def lessons(image):
+        return Lessons(*tables[image.example.path].split([6, 2], 1), torch.ones(5))
+
+    others = torch.cat([tables[own.example.path] for own in images if own.fold != 3])
+    (points, targets), asked = others.split([6, 2], 1), torch.randn(9, 6, generator=random) / 2
 
     def kernel(own):
-        return (-0.75 * torch.cdist(own.double(), points) ** 2).exp()
+        return (-(torch.cdist(own, points) ** 2) / 2).exp()
 
-    targets = torch.eye(5).double()[classes * len(others)]
-    weights = torch.linalg.solve(kernel(points) + 0.5 * torch.eye(len(points)), targets)
-    torch.testing.assert_close(
-        scored.scores.double(), kernel(scored.points) @ weights, atol=0.01, rtol=0
-    )
+    expected = kernel(asked) @ torch.linalg.solve(kernel(points) + torch.eye(len(points)), targets)
+    found = FoldedRidge(images, lessons, landmarks=100, penalty=1).predict(asked, fold=3)
+    torch.testing.assert_close(found, expected, atol=0.005, rtol=0)
 
-    # An image's own labels change nothing of its scores.
-    images[0] = replace(images[0], example=replace(images[0].example, labels=np.array([3, 3, 1])))
-    torch.testing.assert_close(
-        Classifier(images, 5).score(images[0]).scores, scored.scores, atol=1e-3, rtol=0
-    )
+
+def test_the_adapted_head_never_learns_from_the_image_that_it_scores():
+    images = in_folds(*World(images=12).dataset())
+    before = [AdaptedHead(images, 5).score(own).scores for own in images[:2]]
+    images[0] = replace(images[0], example=replace(images[0].example, labels=np.array([2, 3, 1])))
+    own, other = (AdaptedHead(images, 5).score(own).scores for own in images[:2])
+    assert (own - before[0]).abs().max() < 0.002 and (other - before[1]).abs().max() > 0.05
+
+
+@pytest.mark.parametrize("rate", [0.02, 0.05])
+def test_chances_follow_bayes_rule(rate):
+    """There is one cue, which is around 0 for a sound row and around 3 for a mistake."""
+    real, made = torch.randn(2, 6, 1000, 1, generator=torch.Generator().manual_seed(0))
+    real[:, : round(1000 * rate)] += 3
+    images = [(own, other + 3, own[:0]) for own, other in zip(real, made, strict=True)]
+    found = torch.cat(chances(images))
+    expected = (3 * real.flatten() - 4.5 + np.log(rate / (1 - rate))).sigmoid()
+    assert (found[:, 0] - expected).abs().mean() < 0.01
+    assert not found[:, 1].any()  # of a kind that was never made, nothing is known
+
+
+def test_a_crowded_image_is_covered_with_candidates_of_the_usual_size(dinov2):
+    detector = Detector(dinov2["weights"], backbone=dinov2["backbone"], precision="fp32")
+    scene = detector.encode(np.zeros((90, 120, 3), np.uint8))
+    starts = torch.rand(60, 2, generator=torch.Generator().manual_seed(0)) * torch.tensor([96, 72])
+    objects = torch.cat([starts, starts + torch.tensor([24, 18])], 1)
+    regions = look_at(scene, objects[:8])
+    assert (iou(objects[8:], regions.boxes[3 * 8 :]).amax(1) > 0.3).all()
+    assert len(look_at(scene, objects[:1]).boxes) <= 3 + detector.max_proposals
 
 
 def test_share_inside():

@@ -5,6 +5,7 @@ Those show what a mistake would look like in this very dataset.
 """
 
 import hashlib
+import math
 import zlib
 from contextlib import suppress
 from importlib.metadata import version
@@ -20,27 +21,34 @@ from roicli import reporting
 from roicli.cache import REVIEW_SUFFIX, cache_directory
 from roicli.errors import InputError, UsageError
 from roicli.files import replacing
-from roicli.ops.boxes import area, clip, iou, nms, paired_overlaps, sizes
+from roicli.inference.encoded import EncodedImage
+from roicli.ops.boxes import area, clip, decode, iou, nms, paired_overlaps, sizes
+from roicli.ops.devices import to_device, to_host
 from roicli.reading.examples import Dataset, Example
-from roicli.results.types import Proposals
 from roicli.running.model import LoadedModel, file_digest
-from roicli.scene import Scene
+from roicli.scene import WIDER_PRECISION, Scene
 from roicli.speed.hardware import int8_weight_limit
+from roicli.speed.threads import within_allowed_cores
 
 MOST_BOXES = 5000  # in one image, where every pair is compared
 _TRIES = 16  # random copies of a box, of which the best is kept
-_VECTOR_STEP = 1 / 24  # each channel has unit variance
+_VECTOR_STEP = 1 / 24  # a channel has about unit variance
+_FC7_WIDTH = 128
 _LOOSE_IOU = (0.35, 0.7)
+_TILE_STEP = 0.6  # of a tile's side
+_TILES_A_BOX, _MOST_TILES = 12, 2000
 
 
 class Regions(NamedTuple):
-    """R boxes, where the head would move them, and the logit of how well they fit an object."""
+    """R boxes, and what the head says of them. The vectors, at a byte a value, are most of it."""
 
     boxes: Tensor  # (R,4)
-    fit: Tensor
-    moved: Tensor  # (R,4), after two passes
-    moved_fit: Tensor
-    vectors: Tensor  # (R,D), at a byte a value, as they are nearly all of the memory
+    moved: Tensor  # (R,4), where the head would move them
+    fit: Tensor  # the logit of how well they fit an object
+    background: Tensor  # the logit of their showing none of the head's own classes
+    votes: Tensor  # the log of how many proposals the head moves onto them
+    mean: Tensor  # (R,S)
+    fc7: Tensor  # (R,F)
 
     def where(self, rows: Tensor | slice) -> "Regions":
         return Regions(*(column[rows] for column in self))
@@ -89,32 +97,56 @@ def gather_evidence(
     return found
 
 
+@within_allowed_cores()
+@torch.no_grad()
 def look_at(scene: Scene, boxes: Tensor) -> Regions:
     """The rows of an `Evidence`."""
     image_hw = scene.height, scene.width
     random = torch.Generator().manual_seed(zlib.crc32(boxes.numpy().tobytes()))
     proposals = torch.from_numpy(scene.propose().boxes[: 100 + 8 * len(boxes)]).float()
-    candidates, fit = _regressed(scene, proposals)
-    candidates = candidates[nms(candidates, fit, 0.6)[: 24 + 4 * len(boxes)]]
+    found, fit, *_ = _by_head(scene, proposals)
+    best = found[nms(found, fit, 0.6)[: 24 + 4 * len(boxes)]]
     copies = _shaken(boxes, image_hw, random), _strayed(boxes, image_hw, random)
-    rows = torch.cat([boxes, *copies, candidates])
-    once, fit = _regressed(scene, rows)
-    twice, moved_fit = _regressed(scene, once)
-    vectors = torch.from_numpy(scene.features(_given(rows), layer="mean").features)
-    in_steps = (vectors / _VECTOR_STEP).round().clamp(-127, 127).to(torch.int8)
-    return Regions(rows, fit, twice, moved_fit, in_steps)
+    rows = torch.cat([boxes, *copies, best, _tiles(boxes, image_hw)])
+    moved, fit, background, mean, fc7 = _by_head(scene, rows)
+    votes = (iou(rows, found) ** 4).sum(1).log1p()
+    # Most of fc7 is zero, so little is lost by adding its channels together in groups.
+    fc7 = fc7.unflatten(1, (-1, math.gcd(fc7.shape[1], _FC7_WIDTH))).sum(1)
+    vectors = ((own / _VECTOR_STEP).round().clamp(-127, 127).to(torch.int8) for own in (mean, fc7))
+    return Regions(rows, moved, fit, background, votes, *vectors)
 
 
-def _given(boxes: Tensor) -> Proposals:
-    return Proposals("review", boxes.double().numpy(), boxes.double().numpy())
+def _by_head(scene: Scene, boxes: Tensor) -> list[Tensor]:
+    """The moved boxes, the fit, the background, the mean and fc7, from one pooling."""
+    image, model = scene.encoded, scene.encoded.model
+    assert isinstance(image, EncodedImage)
+    pooled = model.pool(image.maps, image.rois(to_device(boxes, image.device)))
+    logits, deltas, fit = model.head(pooled)
+    background = logits[:, 0] - logits[:, 1:].logsumexp(1)
+    vectors = (model.head.features(pooled, layer).float() for layer in ("mean", "fc7"))
+    columns = to_host(deltas[:, 0].float(), fit, background, *vectors)
+    if not all(own.sum().isfinite() for own in columns):
+        raise InputError(WIDER_PRECISION)
+    return [moved_by(boxes, columns[0], image.photo_hw), *columns[1:]]
 
 
-def _regressed(scene: Scene, boxes: Tensor) -> tuple[Tensor, Tensor]:
-    """Where the head moves each box, and the fit of the box as it was."""
-    regions = scene.score(_given(boxes)).regions
-    moved = clip(torch.from_numpy(regions.boxes[:, 0]).float(), (scene.height, scene.width))
-    moved = torch.where((sizes(moved) >= 1).all(1, keepdim=True), moved, boxes)
-    return moved, torch.from_numpy(regions.fit).float().logit(eps=1e-3)
+def moved_by(boxes: Tensor, deltas: Tensor, image_hw: tuple[int, int]) -> Tensor:
+    """A box stays where it is if next to nothing of it would be left in the image."""
+    moved = clip(decode(boxes, deltas), image_hw)
+    return moved.where((sizes(moved) >= 1).all(1, keepdim=True), boxes)
+
+
+def _tiles(boxes: Tensor, image_hw: tuple[int, int]) -> Tensor:
+    """Boxes of the usual size all over a crowded image, where proposals run objects together."""
+    if not len(boxes):
+        return boxes
+    size = sizes(boxes).median(0).values.clamp(min=1)
+    room = (torch.tensor(image_hw[::-1]) - size).clamp(min=0)
+    counts = (room / (_TILE_STEP * size)).round() + 1
+    if counts.prod() > min(_TILES_A_BOX * len(boxes), _MOST_TILES):
+        return boxes[:0]
+    starts = torch.cartesian_prod(*(torch.linspace(0, 1, int(own)) for own in counts)) * room
+    return torch.cat([starts, starts + size], 1)
 
 
 def _shaken(boxes: Tensor, image_hw: tuple[int, int], random: torch.Generator) -> Tensor:

@@ -10,7 +10,7 @@ from roicli.ops.boxes import iou, nms
 from roicli.reading.examples import Dataset, Example
 from roicli.reviewing.cues import BOX_KINDS, SAME_OBJECT, Cues, all_cues
 from roicli.reviewing.duplicates import duplicates
-from roicli.reviewing.evidence import Evidence
+from roicli.reviewing.evidence import Evidence, share_inside
 from roicli.reviewing.findings import Box, Finding, Review, as_box
 from roicli.reviewing.images import ReviewedImage, in_folds, known_classes
 from roicli.reviewing.weighing import chances
@@ -22,11 +22,12 @@ _TRUSTED = 4  # examples of each class
 
 
 class _Verdict(NamedTuple):
-    """The `rows` of an image's `Cues`, with (R,M) chances of each kind of mistake."""
+    """The `rows` of an image's `Cues`, with (R,M) chances of each mistake, and the suggestions."""
 
     rows: Tensor
     chances: Tensor
-    suggested: Tensor
+    labels: Tensor
+    boxes: Tensor
 
 
 @within_allowed_cores()
@@ -38,7 +39,8 @@ def judge(dataset: Dataset, evidence: Sequence[Evidence | None], threshold: floa
         of_boxes, of_candidates = map(_weighed, all_cues(images, known))
     else:  # duplicates can still be found
         no_rows = torch.zeros(0, dtype=torch.long)
-        of_boxes = of_candidates = [_Verdict(no_rows, torch.zeros(0, 1), no_rows)] * len(images)
+        nothing = _Verdict(no_rows, torch.zeros(0, 1), no_rows, torch.zeros(0, 4))
+        of_boxes = of_candidates = [nothing] * len(images)
     findings: list[Finding] = []
     for image, boxes, candidates in zip(images, of_boxes, of_candidates, strict=True):
         by_row = dict(_suspect_boxes(image, boxes, threshold))
@@ -53,10 +55,8 @@ def judge(dataset: Dataset, evidence: Sequence[Evidence | None], threshold: floa
 
 
 def _weighed(cues: list[Cues]) -> list[_Verdict]:
-    made = [torch.cat(kind) for kind in zip(*(own.made for own in cues), strict=True)]
-    weighed = chances(torch.cat([own.real for own in cues]), made)
-    parts = zip(cues, weighed.split([len(own.rows) for own in cues]), strict=True)
-    return [_Verdict(own.rows, part, own.suggested) for own, part in parts]
+    weighed = zip(cues, chances([(own.real, *own.made) for own in cues]), strict=True)
+    return [_Verdict(own.rows, part, own.labels, own.boxes) for own, part in weighed]
 
 
 def _suspect_boxes(
@@ -66,8 +66,8 @@ def _suspect_boxes(
     likeliest, kinds = verdict.chances.max(1)
     for index in (likeliest >= threshold).nonzero()[:, 0].tolist():
         row, kind = int(verdict.rows[index]), BOX_KINDS[kinds[index]]
-        label = image.name(verdict.suggested[index]) if kind == "wrong-label" else None
-        box = as_box(image.evidence.regions.moved[row]) if kind == "loose" else None
+        label = image.name(verdict.labels[index]) if kind == "wrong-label" else None
+        box = as_box(verdict.boxes[index]) if kind == "loose" else None
         yield (
             row,
             image.finding(kind, likeliest[index], row, suggested_label=label, suggested_box=box),
@@ -77,14 +77,16 @@ def _suspect_boxes(
 def _missing(
     image: ReviewedImage, verdict: _Verdict, others: dict[int, Finding], threshold: float
 ) -> Iterator[Finding]:
-    """An object that a loose box would move onto is not missing."""
-    moved, chance = image.evidence.regions.moved, verdict.chances[:, 0]
-    boxes = moved[image.evidence.parts()[-1]][verdict.rows]
-    tightened = moved[[row for row, own in others.items() if own.kind == "loose"]]
-    chance = chance * (iou(boxes, tightened) < SAME_OBJECT).all(1)
+    """An object that a loose box would move onto is not missing, nor is a part of a surer one."""
+    boxes, chance = verdict.boxes, verdict.chances[:, 0]
+    tightened = [own.suggested_box for own in others.values() if own.suggested_box]
+    chance = chance * (iou(boxes, torch.tensor(tightened).view(-1, 4)) < SAME_OBJECT).all(1)
     kept = nms(boxes, chance, _NEW_BOXES_IOU)
-    for row in kept[chance[kept] >= threshold].tolist():
-        box, label = as_box(boxes[row]), image.name(verdict.suggested[row])
+    kept = kept[chance[kept] >= threshold]
+    is_kin = verdict.labels[kept, None] == verdict.labels[kept]
+    is_part = ((share_inside(boxes[kept], boxes[kept]) > 0.5) & is_kin).tril(-1).any(1)
+    for row in kept[~is_part].tolist():
+        box, label = as_box(boxes[row]), image.name(verdict.labels[row])
         yield image.finding("missing", chance[row], None, suggested_box=box, suggested_label=label)
 
 
