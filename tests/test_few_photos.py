@@ -70,9 +70,15 @@ def test_the_whole_head_is_trained_where_its_boxes_miss_the_objects(start, monke
     for specks, suits in ((1, True), (2, False)):
         boxes = np.vstack([proposed, [[0, 0, 0.1, 0.1]] * specks])
         own = replace(example, boxes=boxes, crowd=np.zeros(len(boxes), bool))
-        assert (
-            few_photos.suits_classifier(weights, replace(dataset, examples=[own]), "auto") == suits
-        )
+        look = few_photos.FirstLook(weights, replace(dataset, examples=[own]), "auto", "auto")
+        assert few_photos.suits_classifier(look) == suits
+
+
+def test_one_detector_encodes_each_photo_once(start, monkeypatch):
+    calls, encode = [], Detector.encode
+    monkeypatch.setattr(Detector, "encode", lambda *call: calls.append(call) or encode(*call))
+    roicli.train("data", "w", **start)
+    assert len(calls) == 3 and len({detector for detector, _ in calls}) == 1
 
 
 def test_the_classifier_leaves_out_an_unlabelled_object_of_its_classes(start, monkeypatch):

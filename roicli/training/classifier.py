@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from roicli.choices import BACKGROUND, EVALUATION_THRESHOLD
-from roicli.detector import Detector
 from roicli.evaluating.evaluate import mean_ap50
 from roicli.model.storage import save_weights
 from roicli.model.weights import Factor, Weights
@@ -21,7 +20,8 @@ from roicli.ops.boxes import has_area, iou
 from roicli.ops.logistic import fit_logistic
 from roicli.reading.examples import Dataset, Example
 from roicli.reporting import note, track
-from roicli.training.background import background_unlike, likely_objects, region_rows
+from roicli.training.background import background_unlike, region_rows
+from roicli.training.few_photos import FirstLook
 from roicli.training.other_objects import UNSURE
 from roicli.training.targets import best_truth
 
@@ -33,26 +33,21 @@ _PENALTY, _FC7_GAIN, _FIT_GAIN = 0.15, 1.5, 10.0
 
 
 def fit_classifier(
-    source: Weights,
-    dataset: Dataset,
-    validation: Dataset | None,
-    settings: dict[str, Any],
-    running: dict[str, Any],
-    output: Path,
+    look: FirstLook, validation: Dataset | None, settings: dict[str, Any], output: Path
 ) -> None:
-    """The whole run, as `fit` is for the other recipe. `running` holds `Detector`'s keywords."""
-    fitted, scores = with_fitted_classifier(source, dataset, Detector(source, **running)), {}
+    """The whole run, as `fit` is for the other recipe."""
+    fitted, scores = with_fitted_classifier(look), {}
     if validation:
-        detector = Detector(fitted, threshold=EVALUATION_THRESHOLD, **running)
+        detector = look.detector_of(fitted, threshold=EVALUATION_THRESHOLD)
         results = detector.map(lambda e: detector(e.path, e.proposals, "xyxy"), validation.examples)
         scores["val_map50"] = round(mean_ap50(validation, results), 4)
         note(f"val mAP@0.5 {100 * scores['val_map50']:.1f}")
     save_weights(fitted.with_history(step="train", **settings, **scores), output)
 
 
-def with_fitted_classifier(source: Weights, dataset: Dataset, detector: Detector) -> Weights:
-    """`detector` runs the `source` weights."""
-    parts = detector.map(partial(_labelled_rows, source, detector), dataset.examples)
+def with_fitted_classifier(look: FirstLook) -> Weights:
+    source, dataset = look.source, look.dataset
+    parts = look.detector.map(partial(_labelled_rows, look), dataset.examples)
     parts = track(parts, "Images", len(dataset.examples))
     rows, labels = (torch.cat(column) for column in zip(*parts, strict=True))
     stored = background_unlike(source, rows[labels > 0], labels[labels > 0])
@@ -84,15 +79,15 @@ def with_fitted_classifier(source: Weights, dataset: Dataset, detector: Detector
     return replace(source.with_layers(layers), spec=spec)
 
 
-def _labelled_rows(source: Weights, detector: Detector, example: Example) -> tuple[Tensor, Tensor]:
+def _labelled_rows(look: FirstLook, example: Example) -> tuple[Tensor, Tensor]:
     """Rows for an image's true boxes and its proposals, before and after the head moves them."""
-    scene, is_object = detector.encode(example.path), ~example.crowd
+    (scene, likely), is_object = look.at(example), ~example.crowd
     truths, crowds = (torch.from_numpy(example.boxes[rows]) for rows in (is_object, ~is_object))
     proposed = torch.from_numpy(scene.propose(example.proposals, "xyxy").boxes[:_REGIONS])
-    boxes = torch.cat([truths, proposed, likely_objects(scene)[:_REGIONS]])
+    boxes = torch.cat([truths, proposed, likely[:_REGIONS]])
     boxes = boxes[has_area(boxes)]
     overlap, nearest = best_truth(iou(truths, boxes))
     labels = torch.from_numpy(np.append(example.labels[is_object], 0))[nearest]
     is_background = (overlap < _BACKGROUND_IOU) & (best_truth(iou(crowds, boxes))[0] == 0)
     used = is_background | ((overlap >= _OBJECT_IOU) & (labels != UNSURE))
-    return region_rows(source, scene, boxes[used].numpy()), (labels * ~is_background)[used]
+    return region_rows(look.source, scene, boxes[used].numpy()), (labels * ~is_background)[used]

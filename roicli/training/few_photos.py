@@ -1,5 +1,8 @@
 """What `train` does differently with a small dataset: it learns less, against stored regions."""
 
+from functools import cached_property, partial
+from pathlib import Path
+
 import torch
 from torch import Tensor
 
@@ -9,6 +12,7 @@ from roicli.model.weights import Factor, Weights
 from roicli.ops.boxes import iou
 from roicli.reading.examples import Dataset, Example
 from roicli.reporting import note
+from roicli.scene import Scene
 from roicli.speed.calibrate import spread
 from roicli.training.background import background_unlike, likely_objects, region_rows
 from roicli.training.targets import best_truth
@@ -20,6 +24,42 @@ _TRIED_PHOTOS = 8
 _LEAST_FOUND = 0.75  # everyday objects are over 0.9, and blood cells at 0.5
 
 
+class FirstLook:
+    """The starting model on a dataset. Photos that are tried keep their scenes for learning."""
+
+    def __init__(
+        self, source: Weights, dataset: Dataset, device: torch.device, precision: str
+    ) -> None:
+        self.source, self.dataset = source, dataset
+        self.detector_of = partial(Detector, device=device, precision=precision)
+        self._tried: dict[Path, tuple[Scene, Tensor]] = {}
+
+    @cached_property
+    def detector(self) -> Detector:
+        return self.detector_of(self.source)
+
+    def at(self, example: Example) -> tuple[Scene, Tensor]:
+        """The photo's scene, and the boxes of its likely objects."""
+        if tried := self._tried.get(example.path):
+            return tried
+        scene = self.detector.encode(example.path)
+        return scene, likely_objects(scene)
+
+    def finds_the_objects(self) -> bool:
+        """Whether most objects in some of the photos get a box."""
+        examples, found = spread(_with_objects(self.dataset), _TRIED_PHOTOS), []
+        for example, seen in zip(examples, self.detector.map(self.at, examples), strict=True):
+            self._tried[example.path] = seen
+            truths = torch.from_numpy(example.boxes[~example.crowd])
+            found.append(best_truth(iou(seen[1], truths))[0] >= 0.5)
+        if (share := float(torch.cat(found).float().mean())) < _LEAST_FOUND:
+            note(
+                f"the model's boxes find only {share:.0%} of these objects, so more of it is "
+                "trained"
+            )
+        return share >= _LEAST_FOUND
+
+
 def is_small(dataset: Dataset) -> bool:
     return len(dataset.examples) <= _FEW_PHOTOS
 
@@ -29,15 +69,15 @@ def has_class_free_stages(source: Weights) -> bool:
     return source.spec.head == "fit" and bool(source.spec.history)
 
 
-def suits_classifier(source: Weights, dataset: Dataset, device: torch.device) -> bool:
+def suits_classifier(look: FirstLook) -> bool:
     """Whether fitting only the classifier is the better recipe."""
-    is_possible = has_class_free_stages(source) and is_small(dataset)
-    return is_possible and _finds_the_objects(source, dataset, device)
+    is_possible = has_class_free_stages(look.source) and is_small(look.dataset)
+    return is_possible and look.finds_the_objects()
 
 
-def suits_frozen_backbone(source: Weights, dataset: Dataset, device: torch.device) -> bool:
-    is_possible = _has_classic_background(source) and len(dataset.examples) <= _TOO_FEW_TO_TUNE
-    return is_possible and _finds_the_objects(source, dataset, device)
+def suits_frozen_backbone(look: FirstLook) -> bool:
+    are_too_few = len(look.dataset.examples) <= _TOO_FEW_TO_TUNE
+    return are_too_few and _has_classic_background(look.source) and look.finds_the_objects()
 
 
 def with_suitable_background(source: Weights, dataset: Dataset, device: torch.device) -> Weights:
@@ -61,17 +101,3 @@ def _has_classic_background(source: Weights) -> bool:
 
 def _with_objects(dataset: Dataset) -> list[Example]:
     return [example for example in dataset.examples if not example.crowd.all()]
-
-
-def _finds_the_objects(source: Weights, dataset: Dataset, device: torch.device) -> bool:
-    """Whether most objects in some of the photos get a box, before anything is learnt."""
-    detector = Detector(source, device=device)
-
-    def found(example: Example) -> Tensor:
-        truths = torch.from_numpy(example.boxes[~example.crowd])
-        return best_truth(iou(likely_objects(detector.encode(example.path)), truths))[0] >= 0.5
-
-    tried = detector.map(found, spread(_with_objects(dataset), _TRIED_PHOTOS))
-    if (share := float(torch.cat(list(tried)).float().mean())) < _LEAST_FOUND:
-        note(f"the model's boxes find only {share:.0%} of these objects, so more of it is trained")
-    return share >= _LEAST_FOUND

@@ -20,6 +20,7 @@ from roicli.speed.compress import HEAD_RANKS, compress_head
 from roicli.speed.hardware import fastest_training_float
 from roicli.training.adapt import adapt
 from roicli.training.few_photos import (
+    FirstLook,
     has_class_free_stages,
     suits_classifier,
     suits_frozen_backbone,
@@ -35,15 +36,13 @@ _LEAST_EPOCHS, _MOST_EPOCHS = 3, 40
 _SHORT_RUN_IMAGES = 4000
 
 
-def suited_to_few_photos(
-    options: Options, source: Weights, dataset: Dataset, device: torch.device
-) -> Options:
+def suited_to_few_photos(options: Options, look: FirstLook) -> Options:
     """Less is learnt from a small dataset, unless an option asks for more."""
     asks_for_epochs = options.rate or options.batch_size or options.other_objects or options.pool
-    if options.epochs is None and not asks_for_epochs and suits_classifier(source, dataset, device):
+    if options.epochs is None and not asks_for_epochs and suits_classifier(look):
         return replace(options, epochs=0)
     asks_for_tuning = options.tune_from or options.head or options.teacher
-    if not asks_for_tuning and suits_frozen_backbone(source, dataset, device):
+    if not asks_for_tuning and suits_frozen_backbone(look):
         return replace(options, tune_from="none")
     return options
 

@@ -24,7 +24,7 @@ from roicli.text import counted
 from roicli.training import plan
 from roicli.training.checkpoint import Checkpoint
 from roicli.training.classifier import fit_classifier
-from roicli.training.few_photos import is_small
+from roicli.training.few_photos import FirstLook, is_small
 from roicli.training.fit import best_path, checkpoint_path, fit
 from roicli.training.material import Material, load_material
 from roicli.training.options import Options
@@ -104,7 +104,8 @@ def _run(material: Material, options: Options, device: torch.device, output: Pat
         )
     else:
         source = plan.with_input_rules(source, options.pool, options.size)
-        options = plan.suited_to_few_photos(options, source, dataset, device)
+    look = FirstLook(source, dataset, device, options.precision)
+    options = options if checkpoint else plan.suited_to_few_photos(options, look)
     recipe = plan.make_recipe(source, dataset, device, options)
     settings = _settings(recipe, options, dataset, validation)
     if checkpoint:
@@ -123,6 +124,7 @@ def _run(material: Material, options: Options, device: torch.device, output: Pat
     if not (options.weights or options.teacher) and is_small(dataset):
         note("with so few photos, `weights='dinov2'` usually learns better and sooner")
     if recipe.epochs:
+        del look  # its model would only take up memory
         import_without_trace("torch._dynamo")  # torch's optimisers would import it
         checkpoint = checkpoint or Checkpoint(
             plan.starting_weights(source, dataset, recipe, options.head, device), settings, {}
@@ -133,8 +135,7 @@ def _run(material: Material, options: Options, device: torch.device, output: Pat
         if maps or (options.cache and options.teacher):
             note(f"cache at {describe_cache()}; `roicli cache --clear` empties it")
     elif not process_rank()[0]:
-        running = {"device": device, "precision": options.precision}
-        fit_classifier(source, dataset, validation, settings, running, output)
+        fit_classifier(look, validation, settings, output)
     note(f"wrote {output}")
 
 
