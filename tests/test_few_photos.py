@@ -18,7 +18,8 @@ from roicli.speed.compress import truncate_head
 from roicli.training import background, classifier, few_photos
 from roicli.training.adapt import adapt
 from roicli.training.background import background_unlike, likely_objects, region_rows
-from roicli.training.trainer import Recipe, Trainer
+from roicli.training.recipe import Recipe
+from roicli.training.trainer import Trainer
 
 BOXES = np.array([[5.0, 5, 60, 70], [40, 20, 120, 90]])
 

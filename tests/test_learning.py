@@ -20,8 +20,9 @@ from roicli.model.weights import Factor, Weights, digest
 from roicli.reading.datasets.load import load_dataset
 from roicli.training import fit, losses
 from roicli.training.adapt import adapt
+from roicli.training.recipe import Recipe
 from roicli.training.targets import Targets
-from roicli.training.trainer import Recipe, Trainer
+from roicli.training.trainer import Trainer
 
 CPU = torch.device("cpu")
 LN3 = math.log(3)

@@ -14,7 +14,8 @@ from roicli import Detector
 from roicli.model.storage import load_weights, pack, read_tensors
 from roicli.reading.datasets.load import load_dataset
 from roicli.training.checkpoint import Checkpoint
-from roicli.training.trainer import Recipe, Trainer
+from roicli.training.recipe import Recipe
+from roicli.training.trainer import Trainer
 
 STORED = Path(__file__).parent / "stored"
 IMAGE = (np.arange(96 * 128 * 3) * 7 % 251).astype(np.uint8).reshape(96, 128, 3)

@@ -16,9 +16,10 @@ from roicli.model.storage import load_weights, save_weights
 from roicli.reading.datasets.load import load_dataset
 from roicli.training import gradients
 from roicli.training.adapt import adapt
+from roicli.training.recipe import Recipe
 from roicli.training.taught_losses import taught_losses
 from roicli.training.teacher import Lesson, Teacher
-from roicli.training.trainer import Recipe, Trainer
+from roicli.training.trainer import Trainer
 from roicli.training.views import WIDE, Window, make_view
 
 CPU = torch.device("cpu")

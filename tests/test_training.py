@@ -30,7 +30,8 @@ from roicli.reading.datasets.load import load_dataset
 from roicli.speed import compress
 from roicli.training import losses, targets
 from roicli.training.adapt import adapt
-from roicli.training.trainer import Recipe, Trainer
+from roicli.training.recipe import Recipe
+from roicli.training.trainer import Trainer
 from roicli.training.views import MILD, WIDE, make_view
 
 NO_BOXES = torch.zeros(0, 4)
@@ -379,11 +380,13 @@ from roicli.model.storage import load_weights
 from roicli.reading.datasets.load import load_dataset
 from roicli.training.processes import joined
 from roicli.training.adapt import adapt
-from roicli.training.trainer import Recipe, Trainer
+from roicli.training.recipe import Recipe
+from roicli.training.trainer import Trainer
 dataset = load_dataset(Path("data"), "train", ())
 with joined(torch.device("cpu")) as device:
     recipe = Recipe(1, batch_size=4, tune_from="conv5_1", precision="fp32")
-    trainer = Trainer(adapt(load_weights(Path(sys.argv[1])), dataset, 0), dataset, recipe, device)
+    start = adapt(load_weights(Path(sys.argv[1])), dataset, seed=int(os.environ.get("RANK", 0)))
+    trainer = Trainer(start, dataset, recipe, device)  # the first process's start has to win
     trainer.backpropagate(0, trainer.views(0))
     gradients = [parameter.grad for parameter in trainer.model.parameters()]
     torch.save(gradients, f"gradients{os.environ.get('RANK', '')}")

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
 from roicli.speed.threads import allowed_cores, set_own_threads
-from roicli.training.processes import process_rank
+from roicli.training.processes import average_over_processes
 from roicli.training.views import View
 
 Loss = Callable[[Sequence[View]], Tensor]  # gives (views, losses)
@@ -42,9 +42,10 @@ class Gradients:
                 if gradient is not None:
                     torch.autograd.backward(parameter, gradient)
             means.append(losses)
-        if process_rank()[1] > 1:
-            _average_over_processes([p.grad for p in parameters if p.grad is not None])
-        return torch.stack(means).sum(0).cpu()
+        losses = torch.stack(means).sum(0)
+        # The losses too, so that all stop together if one of them is not finite.
+        average_over_processes([losses, *(p.grad for p in parameters if p.grad is not None)])
+        return losses.cpu()
 
 
 def _even_shares(views: Sequence[View], lanes: int) -> list[list[View]]:
@@ -53,11 +54,3 @@ def _even_shares(views: Sequence[View], lanes: int) -> list[list[View]]:
     for view in sorted(views, key=lambda view: -view.pixels.numel()):
         min(shares, key=lambda share: sum(own.pixels.numel() for own in share)).append(view)
     return shares
-
-
-def _average_over_processes(gradients: Sequence[Tensor]) -> None:
-    total = torch.cat([gradient.flatten() for gradient in gradients])
-    distributed.all_reduce(total)
-    means = (total / process_rank()[1]).split([gradient.numel() for gradient in gradients])
-    for gradient, mean in zip(gradients, means, strict=True):
-        gradient.copy_(mean.view(gradient.shape))

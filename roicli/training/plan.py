@@ -1,6 +1,8 @@
 """From a user's choices and a dataset to a recipe and its starting weights."""
 
 import hashlib
+import math
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,7 +31,7 @@ from roicli.training.few_photos import (
 from roicli.training.fresh_head import on_published_dinov2, with_standard_taps
 from roicli.training.options import Options
 from roicli.training.processes import process_rank
-from roicli.training.trainer import Recipe
+from roicli.training.recipe import Recipe
 
 IMAGENET, PUBLISHED_DINOV2 = "imagenet", "dinov2-backbone"
 _LEAST_EPOCHS, _MOST_EPOCHS = 3, 40
@@ -56,7 +58,7 @@ def make_recipe(
     by_muon = (
         source.spec.head == "fit" or options.teacher
     )  # its steps cost more, and gain from more
-    batch_size = options.batch_size or max(processes, 8 if by_muon else 2)
+    batch_size = options.batch_size or processes * math.ceil((8 if by_muon else 2) / processes)
     if batch_size % processes:
         raise UsageError(
             f"`batch_size={batch_size}` cannot be shared evenly by {processes} processes"
@@ -136,11 +138,17 @@ def with_input_rules(source: Weights, pool: str | None, size: int | None) -> Wei
     return replace(source, spec=replace(source.spec, pooling=pooling, preprocessing=rules))
 
 
-def dataset_digest(dataset: Dataset) -> str:
-    """Changes with any label or proposal, and with an image's name or length in bytes."""
+def dataset_digest(dataset: Dataset, unlabelled: Collection[Path] = ()) -> str:
+    """Changes with any label or proposal, and with an image's name or length in bytes.
+
+    The `unlabelled` photos' labels are left out: a teacher's last digits differ between devices.
+    """
     state = hashlib.sha256(repr(dataset.classes).encode())
+    unlabelled = set(unlabelled)
     for example in dataset.examples:
         state.update(repr((example.path.name, example.path.stat().st_size)).encode())
+        if example.path in unlabelled:
+            continue
         for array in (
             example.boxes,
             example.labels,

@@ -1,13 +1,13 @@
 """Joining the other processes that torchrun started."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from importlib import import_module
 
 import torch
-from torch import distributed
+from torch import Tensor, distributed
 
 from roicli.errors import UsageError
 from roicli.reporting import logger
@@ -48,6 +48,24 @@ def _own_gpu() -> torch.device:
             "lower its --nproc-per-node, or use `device='cpu'`"
         )
     return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+
+
+def average_over_processes(tensors: Sequence[Tensor]) -> None:
+    """In place. They travel as one, because each message costs a wait."""
+    if (processes := process_rank()[1]) == 1:
+        return
+    total = torch.cat([tensor.flatten() for tensor in tensors])
+    distributed.all_reduce(total)
+    means = (total / processes).split([tensor.numel() for tensor in tensors])
+    for tensor, mean in zip(tensors, means, strict=True):
+        tensor.copy_(mean.view(tensor.shape))
+
+
+def copy_from_first_process(tensors: Iterable[Tensor]) -> None:
+    """In place. Unlike machines may have worked out slightly different starting weights."""
+    for tensor in tensors if process_rank()[1] > 1 else ():
+        distributed.broadcast(first := tensor.detach().contiguous(), 0)
+        tensor.detach().copy_(first)
 
 
 def process_rank() -> tuple[int, int]:

@@ -23,7 +23,7 @@ _FEATURE_WEIGHT = 4.0  # their gradient is then as large as all the others
 _NEAR_IOU = 0.3
 
 
-def readers(student: Weights, teacher: Teacher) -> dict[str, nn.Module]:
+def readers(student: Weights, teacher: Teacher, device: torch.device) -> dict[str, nn.Module]:
     """Layers, only for training, that predict the teacher's features from the student's."""
     generator = torch.Generator().manual_seed(0)
     channels = student.layers["rpn_conv"][0].weight.shape[1]
@@ -34,7 +34,7 @@ def readers(student: Weights, teacher: Teacher) -> dict[str, nn.Module]:
     return {
         name: as_module(
             (Factor(torch.randn(shape, generator=generator) / 100, torch.zeros(shape[0])),)
-        )
+        ).to(device)
         for name, shape in shapes.items()
     }
 
@@ -71,7 +71,7 @@ class TaughtLoss(DetectionLoss):
         of_vectors = _unlike(self._readers["vector_reader"](fc7), lesson.vectors)
         features = _FEATURE_WEIGHT * (of_map + of_vectors)
         return torch.stack(
-            [labelled[0] * (1 - _TEACHERS_SHARE), labelled[1], (taught * is_fair).mean(), features]
+            [labelled[0] * (1 - _TEACHERS_SHARE), labelled[1], _mean(taught * is_fair), features]
         )
 
 
@@ -91,4 +91,8 @@ def taught_losses(
 
 
 def _unlike(predicted: Tensor, wanted: Tensor) -> Tensor:
-    return 1 - functional.cosine_similarity(predicted.float(), wanted.float()).mean()
+    return _mean(1 - functional.cosine_similarity(predicted.float(), wanted.float()))
+
+
+def _mean(values: Tensor) -> Tensor:
+    return values.sum() / max(values.numel(), 1)  # a view may have no regions

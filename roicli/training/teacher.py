@@ -17,7 +17,7 @@ from roicli.model.backbones.base import Backbone
 from roicli.model.fit_head import Region
 from roicli.model.resizing import scale_photo
 from roicli.model.shapes import ShapeCheck
-from roicli.model.weights import Weights
+from roicli.model.weights import Weights, digest
 from roicli.ops.boxes import clip, iou
 from roicli.reading.examples import Example
 from roicli.reading.images import read_named_image
@@ -60,6 +60,7 @@ class Teacher:
     ) -> None:
         weights.spec.require_trained()
         self._spec, self._device = weights.spec, device
+        self.digest = digest(weights.layers["cls_score"])
         self._columns = [0, *class_numbers(classes, weights.spec.classes)]
         if not all(self._columns[1:]):
             unknown = classes[self._columns[1:].index(0)]
@@ -79,9 +80,7 @@ class Teacher:
         with torch.autocast(self._device.type, enabled=False):
             image = self._encode(view.example.path)
             boxes = view.window.to_photo(regions).to(self._device, torch.float64)
-            pooled = self._model.pool(image.maps, image.rois(boxes))
-            fc7 = self._model.head.features(pooled, "fc7")
-            scores = self._model.head.outputs(pooled, fc7)
+            pooled, fc7, scores = image.through_head(boxes)
             logits = scores.logits[:, self._columns]
             others = scores.logits.index_fill(1, self._on_device(self._columns[1:]), -torch.inf)
             logits[:, 0] = others.logsumexp(1)

@@ -29,7 +29,8 @@ from roicli.training.fit import best_path, checkpoint_path, fit
 from roicli.training.material import Material, load_material
 from roicli.training.options import Options
 from roicli.training.processes import joined, process_rank
-from roicli.training.trainer import Recipe, Trainer
+from roicli.training.recipe import Recipe
+from roicli.training.trainer import Trainer
 
 
 @within_allowed_cores()
@@ -107,7 +108,7 @@ def _run(material: Material, options: Options, device: torch.device, output: Pat
     look = FirstLook(source, dataset, device, options.precision)
     options = options if checkpoint else plan.suited_to_few_photos(options, look)
     recipe = plan.make_recipe(source, dataset, device, options)
-    settings = _settings(recipe, options, dataset, validation)
+    settings = _settings(recipe, options, dataset, material)
     if checkpoint:
         _check_same(checkpoint.settings, settings, checkpoint_path(output))
     elif options.resume and output.exists():
@@ -140,15 +141,17 @@ def _run(material: Material, options: Options, device: torch.device, output: Pat
 
 
 def _settings(
-    recipe: Recipe, options: Options, dataset: Dataset, validation: Dataset | None
+    recipe: Recipe, options: Options, dataset: Dataset, material: Material
 ) -> dict[str, Any]:
     """What makes two runs the same one. The weights file records it."""
     return asdict(recipe) | {
         "start": options.weights and Path(options.weights).name,
         "teacher": options.teacher and Path(options.teacher).name,
+        "teacher_digest": material.teacher and material.teacher.digest,
         "head": options.head, "pool": options.pool, "size": options.size,
-        "images": len(dataset.examples), "data": plan.dataset_digest(dataset),
-        "val_data": validation and plan.dataset_digest(validation),
+        "images": len(dataset.examples),
+        "data": plan.dataset_digest(dataset, material.unlabelled),
+        "val_data": material.validation and plan.dataset_digest(material.validation),
     }  # fmt: skip
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +16,9 @@ from roicli.model.backbones import backbone_of
 from roicli.model.backbones.base import Backbone
 from roicli.model.faster_rcnn import FasterRCNN
 from roicli.model.layers import as_layer, factor_modules
-from roicli.model.optimiser import Optimiser
 from roicli.model.pooling import RoIPooling
 from roicli.model.resizing import scale_photo
-from roicli.model.spec import BACKGROUND_LAYER, FCS, OUTPUT_LAYERS
+from roicli.model.spec import BACKGROUND_LAYER
 from roicli.model.weights import Weights
 from roicli.reading.examples import Dataset
 from roicli.reading.images import Photo
@@ -31,45 +29,15 @@ from roicli.training.fit_losses import FitLoss
 from roicli.training.frozen import FrozenLayers
 from roicli.training.gradients import Gradients, Loss
 from roicli.training.losses import DetectionLoss
-from roicli.training.muon import Muon
-from roicli.training.processes import process_rank
+from roicli.training.processes import copy_from_first_process, process_rank
+from roicli.training.recipe import Recipe, make_optimiser
 from roicli.training.taught_losses import TaughtLoss, readers
 from roicli.training.teacher import Teacher
 from roicli.training.views import MILD, WIDE, View, make_view
 
-# Peak steps as shares of each layer's typical weight. New layers start small and move fastest.
-_BACKBONE_RATE = 3e-3
-_HEAD_RATES = {
-    "rpn_conv": 1.5e-2,
-    "rpn_score": 3e-2,
-    "rpn_delta": 5e-2,
-    "fc6": 6e-3,
-    "fc7": 6e-3,
-    "cls_score": 4e-2,
-    "bbox_pred": 5e-2,
-}
-_READER_RATE = 0.2
-_FIT_HIDDEN = ("rpn_conv", "fc6", "fc6_side", "fc6_norm", "fc7")
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How a run trains. `tune_from` is the backbone's first layer that learns, if any does."""
-
-    epochs: int
-    seed: int = 0
-    batch_size: int = 2
-    tune_from: str | None = None
-    rate: float = 1.0
-    precision: str = "auto"
-    hard_examples: bool = False
-
 
 class Trainer:
-    """The model in training. Its `backbone` is only the part that learns, after `_frozen`.
-
-    With a `teacher`, it sees wider views and learns by Muon, which both pay only in a long run.
-    """
+    """The model in training. Its `backbone` is only the part that learns, after `_frozen`."""
 
     def __init__(
         self,
@@ -86,31 +54,16 @@ class Trainer:
 
         self._frozen = FrozenLayers(start, recipe.tune_from, recipe.precision, device, cache)
         self._dtype, self._teacher = FLOAT_TYPES[self._frozen.precision], teacher
-        self._augment = (recipe.tune_from and (WIDE if teacher else MILD)) or None
+        self._augment = (WIDE if teacher else MILD) if recipe.tune_from else None
         self._all_layers = float_layers(start)
         self.model = self._tuned_part()
-        self._readers = readers(start, teacher) if teacher else {}
-        layers = self._all_layers | {name: own.to(device) for name, own in self._readers.items()}
-        tuned = backbone_of(start.spec).tuned_layers(recipe.tune_from)
-        self.optimiser: Optimiser | Muon
-        if start.spec.head == "fit":
-            self._layers = {name: layers[name] for name in (*tuned, *_FIT_HIDDEN, *OUTPUT_LAYERS)}
-            hidden, outputs = (
-                [layers[name] for name in part] for part in ((*tuned, *_FIT_HIDDEN), OUTPUT_LAYERS)
-            )
-            self.optimiser = Muon(hidden, outputs, recipe.rate, self.steps, self._dtype)
-            self.loss_names = FitLoss.names
-        else:
-            rates = dict.fromkeys(tuned, _BACKBONE_RATE) | _HEAD_RATES
-            rates |= dict.fromkeys(self._readers, _READER_RATE)
-            self._layers = {name: layers[name] for name in rates}
-            self.optimiser = Optimiser(
-                ((layers[name], rate * recipe.rate) for name, rate in rates.items()),
-                self.steps,
-                [layers[name] for name in (*tuned, "rpn_conv", *FCS)] if teacher else (),
-                self._dtype,
-            )
-            self.loss_names = TaughtLoss.names if teacher else DetectionLoss.names
+        copy_from_first_process(self.model.parameters())
+        self._readers = readers(start, teacher, device) if teacher else {}
+        self.optimiser, self._layers = make_optimiser(
+            start.spec, recipe, self._all_layers, self._readers, self.steps, self._dtype
+        )
+        classic = TaughtLoss if teacher else DetectionLoss
+        self.loss_names = FitLoss.names if start.spec.head == "fit" else classic.names
         self._gradients = Gradients(self._new_loss, recipe.batch_size // process_rank()[1], device)
 
     def _tuned_part(self) -> FasterRCNN:

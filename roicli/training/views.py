@@ -30,7 +30,7 @@ class Augmentation(NamedTuple):
 
 
 MILD = Augmentation(0.62, (0.64, 0.75, 0.91), 0.08, 0.2)
-WIDE = Augmentation(0.5, (0.53, 0.64, 0.75, 0.85), 0.12, 0.3)  # pays only in a long run
+WIDE = Augmentation(0.5, (0.53, 0.64, 0.75, 0.85), 0.12, 0.3)  # with a teacher
 
 
 class Window(NamedTuple):
