@@ -237,6 +237,17 @@ def test_training_and_evaluating_give_the_cpus_figures(gpu, tiny, recipe):
 
 
 @pytest.mark.slow
+def test_dinov2_teaches_there(gpu, tiny, dinov2):
+    photo("photos/a.png")
+    shapes_dataset("data", train=2, val=0)
+    roicli.train("data", "teacher", epochs=1, **dinov2)
+    more = {"teacher": "teacher", "unlabelled": "photos", "backbone": dinov2["backbone"]}
+    roicli.train("data", "w", weights=tiny, epochs=1, batch_size=2, **more)
+    before, after = (load_weights(name).quantised().layers["conv3_1"][0] for name in (tiny, "w"))
+    assert not torch.equal(before.weight, after.weight)
+
+
+@pytest.mark.slow
 def test_training_in_bf16_resumes_there(gpu, tiny, monkeypatch):
     shapes_dataset("data", train=2, val=1)
     options = {"weights": tiny, "epochs": 2, "val_split": "val"}

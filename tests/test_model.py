@@ -16,12 +16,15 @@ from torch.nn import functional
 
 from roicli import Detector, UsageError
 from roicli.model.backbones.vgg16 import CONVS, FEATURE_INDICES, VGG16
+from roicli.model.layers import as_module
+from roicli.model.normalise import Normalise
+from roicli.model.spec import Preprocessing
 from roicli.model.storage import load_weights, read_tensors, save_weights, write_tensors
 from roicli.model.weights import Factor, digest, multiplied_out
 from roicli.speed import threads
 from roicli.speed.calibrate import SAMPLES
-from roicli.speed.hardware import choose_precision, has_int8
-from roicli.speed.int8 import Int8MaxPool, Quantised
+from roicli.speed.hardware import choose_precision, has_int8, int8_weight_limit
+from roicli.speed.int8 import Int8FirstLayer, Int8MaxPool, Quantised
 
 CPU = torch.device("cpu")
 BOXES = [[5, 5, 60, 70], [40, 20, 128, 96], [70, 60, 90, 80]]
@@ -107,6 +110,21 @@ def test_auto_stays_near_fp32_with_the_shipped_weights(pool, device):
 
 
 @pytest.mark.slow
+@needs_int8
+@pytest.mark.parametrize("order", ["rgb", "bgr"])
+@pytest.mark.parametrize("kernels", [[(3, 3)], [(3, 1), (1, 3)]])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32])
+def test_the_first_int8_layer_normalises_and_pads_as_the_float_one(order, kernels, dtype):
+    torch.manual_seed(0)
+    rules = Preprocessing(order, mean=(40.2, 120.0, 200.0), std=(30.0, 60.0, 90.0))
+    layer = tuple(Factor(torch.randn(3, 3, *kernel), torch.randn(3)) for kernel in kernels)
+    pixels = torch.randint(256, (2, 4, 5, 3)).to(dtype)
+    inputs = Normalise(rules)(pixels)
+    ranges = [float(as_module(layer[: n + 1])(inputs).abs().max()) for n in range(len(layer))]
+    got = Int8FirstLayer(layer, ranges, int8_weight_limit(), rules)(pixels).float()
+    torch.testing.assert_close(got, as_module(layer)(inputs).relu(), atol=ranges[-1] / 30, rtol=0)
+
+
 @needs_int8
 def test_int8_does_not_saturate_without_vnni():
     script = """

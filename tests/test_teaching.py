@@ -95,6 +95,17 @@ def test_lanes_give_the_gradients_that_one_thread_does(monkeypatch):
     torch.testing.assert_close(*found, atol=1e-5, rtol=1e-3)
 
 
+def test_a_view_without_objects_or_proposals_still_teaches_its_map():
+    shapes_dataset("data", train=1)
+    dataset = load_dataset(Path("data"), "train", ())
+    start, recipe = adapt(tiny_weights(), dataset, 0), Recipe(1, tune_from="conv5_1")
+    teacher = Teacher(start, dataset.classes, "auto", CPU, None)
+    trainer, none = Trainer(start, dataset, recipe, CPU, teacher=teacher), torch.zeros(0, 4)
+    view = replace(trainer.views(0)[0], boxes=none, labels=none[:, 0].long(), proposals=none)
+    losses = dict(zip(trainer.loss_names, trainer.backpropagate(0, [view]), strict=True))
+    assert losses["teacher"] == 0 and losses["features"] > 0
+
+
 @pytest.mark.slow
 def test_a_student_learns_shapes_from_photos_without_labels(cli, device):
     truths = shapes_dataset("data")
