@@ -74,7 +74,8 @@ def make_recipe(
     if rate is None and source.spec.head == "fit":
         rate = 0.5 if source.spec.history else 1.0
     elif rate is None:
-        rate = 2.0 if epochs * len(dataset.examples) < _SHORT_RUN_IMAGES else 1.0
+        short, long = (5.0, 1.5) if options.teacher else (2.0, 1.0)
+        rate = short if epochs * len(dataset.examples) < _SHORT_RUN_IMAGES else long
     first_tuned = None if tune_from == "none" else tune_from
     return Recipe(
         epochs,
