@@ -56,7 +56,7 @@ def train(
     rate: Annotated[
         float | None,
         o.option(
-            help="Multiplies every learning rate. Default: 0.5 to 2, by model and length.", min=0
+            help="Multiplies every learning rate. Default: 0.5 to 5, by model and length.", min=0
         ),
     ] = None,
     hard_examples: Annotated[
