@@ -17,7 +17,7 @@ from roicli.reading.examples import Dataset, Example, Origin
 from roicli.reviewing.adapted import AdaptedHead
 from roicli.reviewing.evidence import Evidence, Regions, look_at, share_inside
 from roicli.reviewing.images import in_folds
-from roicli.reviewing.judging import judge
+from roicli.reviewing.judging import _missing, _Verdict, judge
 from roicli.reviewing.ridge import FoldedRidge, Lessons
 from roicli.reviewing.weighing import chances
 
@@ -74,6 +74,7 @@ def spoilt_world():
     return world
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slack", [0, 6])
 def test_each_kind_of_mistake_is_found_and_nothing_else(slack):
     """With slack, the network draws every box tighter than this dataset does."""
@@ -111,6 +112,14 @@ def test_of_three_boxes_on_one_object_one_stays_even_with_too_few_to_judge():
     assert len({own.id for own in review.findings}) == 2 and review.too_few == ["a", "b", "c"]
 
 
+def test_a_part_of_a_missing_object_is_not_missing_too():
+    (image,) = in_folds(*World(images=1).dataset())
+    boxes = torch.tensor([[0.0, 0, 90, 90], [0, 0, 40, 40], [50, 50, 90, 90], [80, 0, 120, 40]])
+    likely, labels = torch.tensor([[0.9], [0.8], [0.7], [0.6]]), torch.tensor([1, 1, 2, 1])
+    found = _missing(image, _Verdict(torch.arange(4), likely, labels, boxes), {}, threshold=0.1)
+    assert [own.confidence for own in found] == [0.9, 0.7, 0.6]
+
+
 def test_the_ridge_is_plain_kernel_ridge_regression_on_the_other_folds():
     images, random = in_folds(*World(images=12).dataset()), torch.Generator().manual_seed(0)
     tables = {own.example.path: torch.randn(5, 8, generator=random) / 2 for own in images}
@@ -137,6 +146,7 @@ def test_the_adapted_head_never_learns_from_the_image_that_it_scores():
     assert (own - before[0]).abs().max() < 0.002 and (other - before[1]).abs().max() > 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rate", [0.02, 0.05])
 def test_chances_follow_bayes_rule(rate):
     """There is one cue, which is around 0 for a sound row and around 3 for a mistake."""
