@@ -60,6 +60,7 @@ class World:
             )
         return Dataset(("a", "b", "c", "rare"), examples), evidence
 
+    @torch.inference_mode()  # as a caller may have it
     def review(self):
         return judge(*self.dataset(), threshold=0.3)
 

@@ -31,6 +31,7 @@ class _Verdict(NamedTuple):
 
 
 @within_allowed_cores()
+@torch.inference_mode(False)  # the weighing needs gradients, whatever the caller has set
 @torch.no_grad()
 def judge(dataset: Dataset, evidence: Sequence[Evidence | None], threshold: float) -> Review:
     images, threshold = in_folds(dataset, evidence), max(threshold, _LEAST_CHANCE)
