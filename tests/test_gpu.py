@@ -260,7 +260,12 @@ def test_training_in_bf16_resumes_there(gpu, tiny, monkeypatch):
 
 @pytest.mark.slow
 def test_compress_runs_there(gpu, cli, tiny, photos, monkeypatch):
-    for name, value in {"_CROP": 48, "_HEAD_SIDE": 64, "_HEAD_PHOTOS": 8}.items():
+    for name, value in {
+        "_FITTING_SIDE": 48,
+        "_IMITATED_SIDE": 48,
+        "_HEAD_SIDE": 64,
+        "_HEAD_PHOTOS": 8,
+    }.items():
         monkeypatch.setattr(f"roicli.speed.compress.{name}", value)
     assert (
         cli("compress", "d", "--weights", tiny, "-o", "w", "--steps", 2, "--rank", "8,4").code == 0
