@@ -72,9 +72,7 @@ def warn_if_untrained_mode(spec: Spec, mode: str) -> None:
             "accurate"
         )
     elif mode == "keras-resize" and mode != spec.pooling.mode:
-        warn(
-            f"{mode} cuts boxes to whole cells, so it is far less accurate than {spec.pooling.mode}"
-        )
+        warn(f"{mode} cuts boxes to whole cells, so it is less accurate than {spec.pooling.mode}")
 
 
 def file_digest(path: Path) -> str:
