@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from tiny import photo, picture, tiny_weights
+from tiny import photo, picture, random_layers, tiny_weights
 from torch.nn import functional
 
 import roicli
@@ -162,17 +162,28 @@ def test_a_pruned_model_runs_and_can_be_pruned_again(cli, crops, monkeypatch):
     monkeypatch.setattr(VGG16, "slim", dict.fromkeys(CONVS, compress.Width(16)) | {
         "conv5_3": compress.Width(64, 16)
     })  # fmt: skip
-    save_weights(whole := tiny_weights(channels=64), Path("0"))
+    monkeypatch.setattr(compress, "_FITTING_SIDE", 192)  # or the last maps are all border
+    # Each of its 64 channels is a copy of one of four, so pruning has nothing to lose.
+    copies = {
+        name: (
+            Factor(
+                weight.repeat(16, n := 1 if name == CONVS[0] else 16, 1, 1) / n, bias.repeat(16)
+            ),
+        )
+        for name, (weight, bias) in random_layers(channels=4).items()
+        if name in CONVS
+    }
+    save_weights(whole := tiny_weights(channels=64).with_layers(copies), Path("0"))
     for before, after in ("01", "12"):
         speed = {"0": 5, "1": 1.5}[before]
         ran = cli(
-            "compress", "photos", "--weights", before, "-o", after, "--speed", speed, "--steps", 5
+            "compress", "photos", "--weights", before, "-o", after, "--speed", speed, "--steps", 60
         )
         old, new = (load_weights(name) for name in (before, after))
         costs = [multiplications(present_widths(each), VGG16.strides) for each in (old, new)]
         assert ran.code == 0 and costs[0] / costs[1] >= speed
         assert len(new.layers["rpn_conv"]) == 2 and len(new.layers["conv5_3"][-1].weight) == 64
-        assert error(whole, new, "pool5") < 0.7
+        assert error(whole, new, "pool5") < 0.5 * error(whole, tiny_weights(channels=64), "pool5")
         assert cli("detect", crops[0], "--weights", after).code == 0
 
 
