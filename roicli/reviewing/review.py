@@ -8,7 +8,7 @@ from typing import Any
 
 from roicli.choices import DINOV2, REVIEW_THRESHOLD
 from roicli.errors import UsageError, check_range
-from roicli.files import Protected
+from roicli.files import Place, Protected
 from roicli.reading.datasets.listing import EVERY_IMAGE
 from roicli.reading.datasets.load import load_dataset
 from roicli.reading.examples import Dataset
@@ -20,7 +20,6 @@ from roicli.reviewing.documents import choose_format, writing_to
 from roicli.reviewing.findings import KINDS, Finding, Review, listed_findings, read_findings
 from roicli.text import counted
 
-Place = str | os.PathLike[str]
 Findings = Place | Iterable[Mapping[str, Any]]
 
 
