@@ -5,8 +5,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from roicli.model.backbones import backbone_of
-from roicli.model.layers import as_module
-from roicli.model.spec import OUTPUT_LAYERS, RPN_LAYERS
+from roicli.model.spec import OUTPUT_LAYERS
 from roicli.model.weights import Factor, Weights, multiplied_out
 from roicli.speed.hardware import int8_weight_limit
 from roicli.speed.int8 import Int8FirstLayer, Int8Layer, Int8MaxPool, float_linear
@@ -16,21 +15,24 @@ _BEFORE_OUTPUT_LAYERS = ("rpn_conv", "fc7")
 
 
 class _OutputLayer(nn.Module):
+    """A float layer over rows, or a 1x1 convolution over maps.
+
+    torch's own convolution adds up in another order on one thread than on two, so a photo would
+    get other proposals alone than among many.
+    """
+
     def __init__(self, factor: Factor) -> None:
         super().__init__()
-        self._weight, self._bias = (
-            factor.weight,
-            None if factor.bias is None else factor.bias.float(),
-        )
+        self._weight = factor.weight.flatten(1)
+        self._bias = None if factor.bias is None else factor.bias.float()
 
-    def forward(self, rows: Tensor) -> Tensor:
-        return float_linear(rows, self._weight, self._bias)
+    def forward(self, values: Tensor) -> Tensor:
+        return float_linear(values.movedim(1, -1), self._weight, self._bias).movedim(-1, 1)
 
 
 def int8_layer(weights: Weights, name: str) -> nn.Module:
     if name in OUTPUT_LAYERS:
-        layer = weights.layers[name]
-        return as_module(layer) if name in RPN_LAYERS else _OutputLayer(*multiplied_out(layer))
+        return _OutputLayer(*multiplied_out(weights.layers[name]))
     stored = weights.layers[name], weights.ranges[name], int8_weight_limit()
     if name == backbone_of(weights.spec).layer_names[0]:
         return Int8FirstLayer(*stored, weights.spec.preprocessing)
