@@ -61,3 +61,7 @@ class Dataset:
     @property
     def photos(self) -> list[Path]:
         return [example.path for example in self.examples]
+
+    @property
+    def with_objects(self) -> list[Example]:
+        return [example for example in self.examples if not example.crowd.all()]

@@ -118,13 +118,11 @@ def look_at(scene: Scene, boxes: Tensor) -> Regions:
 
 def _by_head(scene: Scene, boxes: Tensor) -> list[Tensor]:
     """The moved boxes, the fit, the background, the mean and fc7, from one pooling."""
-    image, model = scene.encoded, scene.encoded.model
+    image = scene.encoded
     assert isinstance(image, EncodedImage)
-    pooled = model.pool(image.maps, image.rois(to_device(boxes, image.device)))
-    logits, deltas, fit = model.head(pooled)
+    pooled, fc7, (logits, deltas, fit) = image.through_head(to_device(boxes, image.device))
     background = logits[:, 0] - logits[:, 1:].logsumexp(1)
-    vectors = (model.head.features(pooled, layer).float() for layer in ("mean", "fc7"))
-    columns = to_host(deltas[:, 0].float(), fit, background, *vectors)
+    columns = to_host(deltas[:, 0].float(), fit, background, pooled.mean.float(), fc7.float())
     if not all(own.sum().isfinite() for own in columns):
         raise InputError(WIDER_PRECISION)
     return [moved_by(boxes, columns[0], image.photo_hw), *columns[1:]]

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from roicli.ops.bins import Spans
 
+_CACHED_BYTES = 1 << 20  # of bins at a time, so that they stay in cache for all four look-ups
+
 
 class RangeMax:
     """Answers many queries on one (H, W, C) map, with gradients if the map has them."""
@@ -36,9 +38,7 @@ class RangeMax:
             for top in tops
             for left in lefts
         ]
-        best, other = entries.index_select(0, corners[0]), entries.new_empty(0)
-        for corner in corners[1:]:
-            torch.maximum(best, torch.index_select(entries, 0, corner, out=other), out=best)
+        best = _largest(entries, corners)
         if self._tracks_cells:
             cells = best.bitwise_and_((1 << 4 * best.element_size()) - 1).long()
             best = _Gather.apply(self._map.reshape(-1, channels), cells)
@@ -61,6 +61,19 @@ class RangeMax:
             half, last = 1 << level - 1, tables[level - 1]
             torch.maximum(last[:, :-half], last[:, half:], out=tables[level, :, :-half])
         self._tables = tables
+
+
+def _largest(entries: Tensor, choices: list[Tensor]) -> Tensor:
+    """The maximum of `entries[rows]` over all the `choices` of rows."""
+    best = entries.new_empty(len(choices[0]), entries.shape[1])
+    step = max(_CACHED_BYTES // entries[0].nbytes, 1)
+    other = torch.empty_like(best[:step])
+    for part, first, *rest in zip(*(own.split(step) for own in (best, *choices)), strict=True):
+        torch.index_select(entries, 0, first, out=part)
+        for rows in rest:
+            chosen = torch.index_select(entries, 0, rows, out=other[: len(rows)])
+            torch.maximum(part, chosen, out=part)
+    return best
 
 
 def _cover(spans: Spans, length: int) -> tuple[Tensor, tuple[Tensor, Tensor]]:

@@ -38,16 +38,20 @@ class FirstLook:
     def detector(self) -> Detector:
         return self.detector_of(self.source)
 
+    def scene(self, example: Example) -> Scene:
+        tried = self._tried.get(example.path)
+        return tried[0] if tried else self.detector.encode(example.path)
+
     def at(self, example: Example) -> tuple[Scene, Tensor]:
         """The photo's scene, and the boxes of its likely objects."""
         if tried := self._tried.get(example.path):
             return tried
-        scene = self.detector.encode(example.path)
+        scene = self.scene(example)
         return scene, likely_objects(scene)
 
     def finds_the_objects(self) -> bool:
         """Whether most objects in some of the photos get a box."""
-        examples, found = spread(_with_objects(self.dataset), _TRIED_PHOTOS), []
+        examples, found = spread(self.dataset.with_objects, _TRIED_PHOTOS), []
         for example, seen in zip(examples, self.detector.map(self.at, examples), strict=True):
             self._tried[example.path] = seen
             truths = torch.from_numpy(example.boxes[~example.crowd])
@@ -80,16 +84,18 @@ def suits_frozen_backbone(look: FirstLook) -> bool:
     return are_too_few and _has_classic_background(look.source) and look.finds_the_objects()
 
 
-def with_suitable_background(source: Weights, dataset: Dataset, device: torch.device) -> Weights:
+def with_suitable_background(look: FirstLook) -> Weights:
     """A classic head keeps stored regions only for a small dataset, and only those unlike it."""
-    if not (_has_classic_background(source) and is_small(dataset)):
+    source, examples = look.source, look.dataset.with_objects
+    if not (_has_classic_background(source) and is_small(look.dataset)):
         return source.without_background()
-    detector, rows, labels = Detector(source, device=device), [], []
-    for example in _with_objects(dataset):
-        scene, objects = detector.encode(example.path), ~example.crowd
-        rows.append(region_rows(source, scene, example.boxes[objects]))
-        labels.append(torch.from_numpy(example.labels[objects]))
-    unlike = background_unlike(source, torch.cat(rows), torch.cat(labels))
+
+    def rows_of(example: Example) -> Tensor:
+        return region_rows(source, look.scene(example), example.boxes[~example.crowd])
+
+    rows = torch.cat(list(look.detector.map(rows_of, examples)))
+    labels = torch.cat([torch.from_numpy(own.labels[~own.crowd]) for own in examples])
+    unlike = background_unlike(source, rows, labels)
     if not len(unlike):
         return source.without_background()
     return source.with_layers({BACKGROUND_LAYER: (Factor(unlike),)})
@@ -97,7 +103,3 @@ def with_suitable_background(source: Weights, dataset: Dataset, device: torch.de
 
 def _has_classic_background(source: Weights) -> bool:
     return BACKGROUND_LAYER in source.layers and source.spec.head == "classic"
-
-
-def _with_objects(dataset: Dataset) -> list[Example]:
-    return [example for example in dataset.examples if not example.crowd.all()]

@@ -52,7 +52,7 @@ class Material:
             objects = counted(sum(int((~example.crowd).sum()) for example in added), "object")
             note(f"the teacher finds {objects} in {counted(len(added), 'unlabelled photo')}")
             dataset = replace(dataset, examples=dataset.examples + added)
-            if _is_empty(dataset):
+            if not dataset.with_objects:
                 raise UsageError("the teacher finds nothing in these photos to learn from")
         if options.other_objects:
             dataset = with_other_objects(dataset, Path(options.other_objects))
@@ -98,10 +98,6 @@ def _load(data: Place, split: Place | None, defaults: tuple[str, ...], options: 
         options.box_format,
     )
     dataset = load_dataset(Path(data), name, defaults, box_format=None if proposals else box_format)
-    if _is_empty(dataset):
+    if not dataset.with_objects:
         raise UsageError(f"{data}: the split {name or defaults[0]} has no labelled objects")
     return with_proposals(dataset, Path(proposals), box_format) if proposals else dataset
-
-
-def _is_empty(dataset: Dataset) -> bool:
-    return all(example.crowd.all() for example in dataset.examples)

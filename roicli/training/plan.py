@@ -107,19 +107,11 @@ def source_weights(weights: Place | None, backbone: Place | None, seed: int = 0)
 
 
 def starting_weights(
-    source: Weights,
-    dataset: Dataset,
-    recipe: Recipe,
-    head: str | None,
-    device: torch.device,
+    look: FirstLook, recipe: Recipe, head: str | None, device: torch.device
 ) -> Weights:
     """With no `head`, a detector keeps its own and ImageNet's is made low-rank."""
-    keeps_fc6 = recipe.tune_from is None and head != "full"
-    source = (
-        with_suitable_background(source, dataset, device)
-        if keeps_fc6
-        else source.without_background()
-    )
+    dataset, keeps_fc6 = look.dataset, recipe.tune_from is None and head != "full"
+    source = with_suitable_background(look) if keeps_fc6 else look.source.without_background()
     if source.spec.head == "fit":
         if not source.spec.classes:
             source = with_standard_taps(source, dataset.photos, device)

@@ -125,11 +125,11 @@ def _run(material: Material, options: Options, device: torch.device, output: Pat
     if not (options.weights or options.teacher) and is_small(dataset):
         note("with so few photos, `weights='dinov2'` usually learns better and sooner")
     if recipe.epochs:
+        checkpoint = checkpoint or Checkpoint(
+            plan.starting_weights(look, recipe, options.head, device), settings, {}
+        )
         del look  # its model would only take up memory
         import_without_trace("torch._dynamo")  # torch's optimisers would import it
-        checkpoint = checkpoint or Checkpoint(
-            plan.starting_weights(source, dataset, recipe, options.head, device), settings, {}
-        )
         maps = cache_directory() if options.cache and recipe.tune_from is None else None
         trainer = Trainer(checkpoint.start, dataset, recipe, device, maps, material.teacher)
         fit(trainer, checkpoint, validation, output, backbone)
