@@ -116,3 +116,10 @@ def test_refining_averages_two_looks_and_lets_neighbours_vote():
     np.testing.assert_allclose(
         found.boxes, [[1.5, 1, 11.5, 11]], atol=1e-6
     )  # (0.9 * 1 + 0.3 * 3) / 1.2
+
+
+def test_share_inside():
+    boxes = torch.tensor([[0.0, 0, 10, 10], [5, 0, 45, 5]])
+    torch.testing.assert_close(
+        ops.share_inside(boxes, boxes), torch.tensor([[1, 0.25], [0.125, 1]])
+    )

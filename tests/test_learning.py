@@ -137,3 +137,15 @@ def test_a_backbone_that_int8_cannot_run_trains_and_runs_in_floats(monkeypatch):
     roicli.train("data", "w", weights="start", head="full", tune_from="late", epochs=1)
     assert roicli.Detector("w", device="cpu").precision in ("bf16", "fp32")
     assert not load_weights("w").ranges
+
+
+def test_a_fresh_output_layer_starts_at_the_scale_of_the_one_that_it_replaces():
+    shapes_dataset("data", train=1, val=0)
+    dataset, start = load_dataset(Path("data"), "train", ()), tiny_weights(hidden=256)
+    (old,) = start.layers["cls_score"]
+    for size, expected in ((0.9, 0.3), (0.003, 0.005)):
+        scaled = replace(old, weight=old.weight / old.weight.std() * size)
+        (fresh,) = adapt(start.with_layers({"cls_score": (scaled,)}), dataset, 0).layers[
+            "cls_score"
+        ]
+        assert fresh.weight.std() == pytest.approx(expected, rel=0.1)

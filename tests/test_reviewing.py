@@ -15,7 +15,7 @@ from roicli import Detector
 from roicli.ops.boxes import iou
 from roicli.reading.examples import Dataset, Example, Origin
 from roicli.reviewing.adapted import AdaptedHead
-from roicli.reviewing.evidence import Evidence, Regions, look_at, share_inside
+from roicli.reviewing.evidence import Evidence, Regions, look_at
 from roicli.reviewing.images import in_folds
 from roicli.reviewing.judging import _missing, _Verdict, judge
 from roicli.reviewing.ridge import FoldedRidge, Lessons
@@ -168,11 +168,6 @@ def test_a_crowded_image_is_covered_with_candidates_of_the_usual_size(dinov2):
     regions = look_at(scene, objects[:8])
     assert (iou(objects[8:], regions.boxes[3 * 8 :]).amax(1) > 0.3).all()
     assert len(look_at(scene, objects[:1]).boxes) <= 3 + detector.max_proposals
-
-
-def test_share_inside():
-    boxes = torch.tensor([[0.0, 0, 10, 10], [5, 0, 45, 5]])
-    torch.testing.assert_close(share_inside(boxes, boxes), torch.tensor([[1, 0.25], [0.125, 1]]))
 
 
 @pytest.fixture

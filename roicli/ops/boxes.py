@@ -33,13 +33,22 @@ def has_area(boxes: Tensor) -> Tensor:
     return (sizes(boxes) > 0).all(-1)
 
 
-def iou(rows: Tensor, columns: Tensor) -> Tensor:
-    """(N,4) against (M,4) gives (N,M)."""
+def _shared_areas(rows: Tensor, columns: Tensor) -> Tensor:
     a, b = rows.T[:, :, None], columns.T[:, None, :]
     width = (torch.minimum(a[2], b[2]) - torch.maximum(a[0], b[0])).clamp_(min=0)
     height = (torch.minimum(a[3], b[3]) - torch.maximum(a[1], b[1])).clamp_(min=0)
-    shared = width * height
+    return width * height
+
+
+def iou(rows: Tensor, columns: Tensor) -> Tensor:
+    """(N,4) against (M,4) gives (N,M)."""
+    shared = _shared_areas(rows, columns)
     return shared / (area(rows)[:, None] + area(columns) - shared).clamp_(min=1e-12)
+
+
+def share_inside(rows: Tensor, columns: Tensor) -> Tensor:
+    """(N,M): how much of each of the `rows` lies inside each of the `columns`."""
+    return _shared_areas(rows, columns) / area(rows)[:, None].clamp(min=1e-9)
 
 
 def paired_overlaps(boxes: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:

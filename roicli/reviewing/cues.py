@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from roicli.ops.boxes import area, iou, paired_overlaps
+from roicli.ops.boxes import area, iou, paired_overlaps, share_inside
 from roicli.reporting import track
 from roicli.reviewing.adapted import AdaptedHead, Scored
-from roicli.reviewing.evidence import share_inside
 from roicli.reviewing.findings import Kind
 from roicli.reviewing.images import BACKGROUND_IOU, ReviewedImage
 

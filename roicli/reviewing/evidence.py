@@ -22,7 +22,7 @@ from roicli.cache import REVIEW_SUFFIX, cache_directory
 from roicli.errors import InputError, UsageError
 from roicli.files import replacing
 from roicli.inference.encoded import EncodedImage
-from roicli.ops.boxes import area, clip, decode, iou, nms, paired_overlaps, sizes
+from roicli.ops.boxes import clip, decode, iou, nms, paired_overlaps, share_inside, sizes
 from roicli.ops.devices import to_device, to_host
 from roicli.reading.examples import Dataset, Example
 from roicli.running.model import LoadedModel, file_digest
@@ -164,12 +164,6 @@ def _strayed(boxes: Tensor, image_hw: tuple[int, int], random: torch.Generator) 
     options = torch.cat([starts, starts + sizes(boxes)], 2)
     covered = torch.stack([share_inside(own, boxes).sum(1) for own in options])
     return options[covered.argmin(0), torch.arange(len(boxes))]
-
-
-def share_inside(rows: Tensor, columns: Tensor) -> Tensor:
-    """(N,M): how much of each of the `rows` lies inside each of the `columns`."""
-    overlaps, own = iou(rows, columns), area(rows)[:, None]
-    return overlaps / (1 + overlaps) * (own + area(columns)) / own.clamp(min=1e-9)
 
 
 class _Store:

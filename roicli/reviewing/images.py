@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from roicli.ops.boxes import iou
+from roicli.ops.boxes import iou, share_inside
 from roicli.reading.examples import Dataset, Example
-from roicli.reviewing.evidence import Evidence, share_inside
+from roicli.reviewing.evidence import Evidence
 from roicli.reviewing.findings import Finding, Kind, as_box, labels_checksum
 
 FOLDS = 10

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from roicli.ops.boxes import iou, nms
+from roicli.ops.boxes import iou, nms, share_inside
 from roicli.reading.examples import Dataset, Example
 from roicli.reviewing.cues import BOX_KINDS, SAME_OBJECT, Cues, all_cues
 from roicli.reviewing.duplicates import duplicates
-from roicli.reviewing.evidence import Evidence, share_inside
+from roicli.reviewing.evidence import Evidence
 from roicli.reviewing.findings import Box, Finding, Review, as_box
 from roicli.reviewing.images import ReviewedImage, in_folds, known_classes
 from roicli.reviewing.weighing import chances

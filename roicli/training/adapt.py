@@ -18,6 +18,7 @@ from roicli.reading.examples import Dataset
 
 _RATIOS = (0.5, 1.0, 2.0)
 _ANCHOR_SIZES = 5
+_FRESH_SHARE = 1 / 3  # of the typical weight in the output layer that a fresh one replaces
 _BACKGROUND_LEAD = 4.0  # in logits: most regions are background
 
 
@@ -75,6 +76,9 @@ def adapt(weights: Weights, dataset: Dataset, seed: int) -> Weights:
         widths = zip(CLASS_LAYERS, (width, semantic), strict=True)
         outputs = {name: (0.002, 1, inputs) for name, inputs in widths}
     for name, (std, rows, inputs) in outputs.items():
+        if reusable and spec.head == "classic":
+            # Steps are shares of a layer's size, and a trained fc7's small values need large ones.
+            std = max(std, _FRESH_SHARE * float(weights.layers[name][-1].float_weight().std()))
         # Fresh for a new class: the old classes' mean learnt unlike images more slowly.
         layers[name] = fresh(std, rows * len(classes), inputs)
         if spec.head == "fit" and name == "cls_score":
