@@ -1,5 +1,7 @@
 """From a module to an ONNX file, by torch's exporter. `export` runs this as a program."""
 
+import gc
+import os
 import pickle
 import sys
 from collections.abc import Callable, Mapping
@@ -95,4 +97,6 @@ def _serialised(model: Any, graph: Graph, metadata: Mapping[str, str]) -> bytes:
 
 
 if __name__ == "__main__":
+    gc.disable()  # tracing makes millions of objects, and this process ends with it
     Path(sys.argv[1]).write_bytes(trace(*pickle.load(sys.stdin.buffer)))
+    os._exit(0)  # unloading them would add a tenth
