@@ -48,11 +48,12 @@ def film(name, codec, options=None, images=None, spoil=None, aspect=None, sound_
         container.metadata["title"] = "caf?"
         settings = B_FRAMES if codec in ("libx264", "mpeg4", "mpeg2video") else {}
         stream = container.add_stream(codec, 25, dict(settings))
-        stream.width, stream.height = images[0].size
-        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
-        stream.bit_rate = 2_000_000
+        encoder = stream.codec_context
+        encoder.width, encoder.height = images[0].size
+        encoder.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+        encoder.bit_rate = 2_000_000
         if aspect:
-            stream.codec_context.sample_aspect_ratio = aspect
+            encoder.sample_aspect_ratio = aspect
         if sound_seconds:
             sound = container.add_stream("mp2", 32000, layout="mono")
             silence = np.zeros((1, 32000 * sound_seconds), np.int16)
