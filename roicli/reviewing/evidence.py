@@ -121,6 +121,7 @@ def _by_head(scene: Scene, boxes: Tensor) -> list[Tensor]:
     image = scene.encoded
     assert isinstance(image, EncodedImage)
     pooled, fc7, (logits, deltas, fit) = image.through_head(to_device(boxes, image.device))
+    assert fit is not None
     background = logits[:, 0] - logits[:, 1:].logsumexp(1)
     columns = to_host(deltas[:, 0].float(), fit, background, pooled.mean.float(), fc7.float())
     if not all(own.sum().isfinite() for own in columns):
