@@ -15,7 +15,12 @@ from roicli.reading.frames import read_frames
 from roicli.writing.video import VideoWriter
 
 COUNT = 20
-B_FRAMES = {"bf": "2", "g": "8", "x264-params": "b-adapt=0:scenecut=0"}
+B_FRAMES = {"bf": "2", "g": "8"}
+SETTINGS = {
+    "libx264": B_FRAMES | {"x264-params": "b-adapt=0:scenecut=0"},
+    "mpeg4": B_FRAMES,
+    "mpeg2video": B_FRAMES,
+}
 KINDS = [
     ("v.mp4", "libx264", {"movflags": "faststart"}),
     ("v.mp4", "libx264", {"movflags": "frag_keyframe+empty_moov"}),
@@ -46,8 +51,7 @@ def film(name, codec, options=None, images=None, spoil=None, aspect=None, sound_
     images = images or [numbered(number) for number in range(COUNT)]
     with av.open(name, "w", "mpegts" if name == "ts.mpg" else None, options or {}) as container:
         container.metadata["title"] = "caf?"
-        settings = B_FRAMES if codec in ("libx264", "mpeg4", "mpeg2video") else {}
-        stream = container.add_stream(codec, 25, dict(settings))
+        stream = container.add_stream(codec, 25, dict(SETTINGS.get(codec, {})))
         encoder = stream.codec_context
         encoder.width, encoder.height = images[0].size
         encoder.pix_fmt = "yuvj420p" if codec == "mjpeg" else "yuv420p"

@@ -39,10 +39,12 @@ class Frame:
 
 def read_video(path: Path, every: int = 1) -> Iterator[Frame]:
     av = require("av", "video", InputError)
+    # Before 19, PyAV refuses a title that is not UTF-8. From then on, it refuses this keyword.
+    lenient = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
         with (
             path.open("rb") as stream,
-            av.open(stream, container_options=_OPTIONS, metadata_errors="replace") as container,
+            av.open(stream, container_options=_OPTIONS, **lenient) as container,
         ):
             video = _Video(av, container, is_cut_short(stream, container.format.name))
             yield from video.frames(every)
