@@ -144,3 +144,4 @@ def test_a_classic_head_learns_stored_regions_as_background_and_then_forgets_the
         assert trained.spec.history[-1]["tune_from"] == tuned and "background" not in trained.layers
         first_factors = (own.quantised().layers["fc6"][0].weight for own in (stored, trained))
         assert torch.equal(*first_factors) == (tuned is None)
+        assert (trained.spec.rpn.anchors == stored.spec.rpn.anchors) == (tuned is None)

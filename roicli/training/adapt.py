@@ -41,7 +41,7 @@ def fit_anchors(dataset: Dataset, spec: Spec) -> tuple[tuple[float, ...], ...]:
     return tuple(anchors)
 
 
-def adapt(weights: Weights, dataset: Dataset, seed: int) -> Weights:
+def adapt(weights: Weights, dataset: Dataset, seed: int, keep_anchors: bool = False) -> Weights:
     """Keeps every layer that still fits, and the output rows of classes that the two share."""
     generator = torch.Generator().manual_seed(seed)
 
@@ -58,9 +58,8 @@ def adapt(weights: Weights, dataset: Dataset, seed: int) -> Weights:
         channels = backbone_of(spec).channels(ShapeCheck(weights.layers))
         layers["rpn_conv"] = fresh(0.01, max(channels // 2, 8), channels, 3, 3)
     # A `FitHead` comes with an RPN for any kind of object, so its anchors stay.
-    if spec.head == "classic" and (
-        rpn is None or not reusable or set(classes) != set(spec.classes)
-    ):
+    anchors_suit = reusable and (keep_anchors or set(classes) == set(spec.classes))
+    if spec.head == "classic" and (rpn is None or not anchors_suit):
         rpn = RpnSettings(fit_anchors(dataset, spec))
         if spec.rpn and reusable:
             layers |= _for_new_anchors(weights, spec.rpn, rpn)

@@ -49,14 +49,18 @@ class FirstLook:
         scene = self.scene(example)
         return scene, likely_objects(scene)
 
-    def finds_the_objects(self) -> bool:
-        """Whether most objects in some of the photos get a box."""
+    @cached_property
+    def share_found(self) -> float:
+        """The share of the objects in some of the photos that get a box."""
         examples, found = spread(self.dataset.with_objects, _TRIED_PHOTOS), []
         for example, seen in zip(examples, self.detector.map(self.at, examples), strict=True):
             self._tried[example.path] = seen
             truths = torch.from_numpy(example.boxes[~example.crowd])
             found.append(best_truth(iou(seen[1], truths))[0] >= 0.5)
-        if (share := float(torch.cat(found).float().mean())) < _LEAST_FOUND:
+        return float(torch.cat(found).float().mean())
+
+    def finds_the_objects(self) -> bool:
+        if (share := self.share_found) < _LEAST_FOUND:
             note(
                 f"the model's boxes find only {share:.0%} of these objects, so more of it is "
                 "trained"
@@ -80,8 +84,12 @@ def suits_classifier(look: FirstLook) -> bool:
 
 
 def suits_frozen_backbone(look: FirstLook) -> bool:
-    are_too_few = len(look.dataset.examples) <= _TOO_FEW_TO_TUNE
-    return are_too_few and _has_classic_background(look.source) and look.finds_the_objects()
+    return _has_too_few_to_tune(look) and look.finds_the_objects()
+
+
+def suits_old_anchors(look: FirstLook) -> bool:
+    """Anchors that are fitted to a few photos miss the objects that are nearer or further."""
+    return _has_too_few_to_tune(look) and look.share_found >= _LEAST_FOUND
 
 
 def with_suitable_background(look: FirstLook) -> Weights:
@@ -99,6 +107,10 @@ def with_suitable_background(look: FirstLook) -> Weights:
     if not len(unlike):
         return source.without_background()
     return source.with_layers({BACKGROUND_LAYER: (Factor(unlike),)})
+
+
+def _has_too_few_to_tune(look: FirstLook) -> bool:
+    return len(look.dataset.examples) <= _TOO_FEW_TO_TUNE and _has_classic_background(look.source)
 
 
 def _has_classic_background(source: Weights) -> bool:

@@ -26,6 +26,7 @@ from roicli.training.few_photos import (
     has_class_free_stages,
     suits_classifier,
     suits_frozen_backbone,
+    suits_old_anchors,
     with_suitable_background,
 )
 from roicli.training.fresh_head import on_published_dinov2, with_standard_taps
@@ -119,7 +120,8 @@ def starting_weights(
         source = source.with_layers({name: multiplied_out(source.layers[name]) for name in FCS})
     elif (head or not source.spec.classes) and len(source.layers["fc6"]) == 1:
         source, _ = compress_head(source, dataset.photos, HEAD_RANKS, device)
-    return with_ranges(adapt(source, dataset, recipe.seed), dataset.photos)
+    adapted = adapt(source, dataset, recipe.seed, keep_anchors=suits_old_anchors(look))
+    return with_ranges(adapted, dataset.photos)
 
 
 def with_input_rules(source: Weights, pool: str | None, size: int | None) -> Weights:
