@@ -35,6 +35,7 @@ def _lost_share(data: bytes, ended: bytes) -> float:
     black, grey = _opened(data + bytes(_READ_AHEAD)), _opened(ended)
     for image in (black, grey):
         image.draft(None, (1, 1))
+    black.load_prepare()  # else Pillow drops the pixels of a load that fails
     with suppress(OSError):
         black.load()
     black.tile = []  # keep what was decoded

@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageFile
 
 from roicli.errors import InputError
 
@@ -37,6 +37,8 @@ def to_srgb(image: Image.Image) -> Image.Image:
         image = image.convert("RGB")
     if opacity:  # hidden pixels are not scored
         image = Image.composite(image, Image.new("RGB", image.size, "white"), opacity)
+    if isinstance(image, ImageFile.ImageFile):  # its reader may still need its metadata
+        image = image.copy()
     image.info = {}
     return image
 
