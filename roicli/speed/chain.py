@@ -5,13 +5,15 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from roicli.model.backbones import backbone_of
-from roicli.model.spec import OUTPUT_LAYERS
+from roicli.model.spec import FCS, OUTPUT_LAYERS
 from roicli.model.weights import Factor, Weights, multiplied_out
 from roicli.speed.hardware import int8_weight_limit
 from roicli.speed.int8 import Int8FirstLayer, Int8Layer, Int8MaxPool, float_linear
 from roicli.speed.overflow import GuardedBackbone
 
 _BEFORE_OUTPUT_LAYERS = ("rpn_conv", "fc7")
+# Between a head layer's factors, the largest values are no outliers: they shift every output.
+_HEAD_HEADROOM = 1.5
 
 
 class _OutputLayer(nn.Module):
@@ -33,7 +35,10 @@ class _OutputLayer(nn.Module):
 def int8_layer(weights: Weights, name: str) -> nn.Module:
     if name in OUTPUT_LAYERS:
         return _OutputLayer(*multiplied_out(weights.layers[name]))
-    stored = weights.layers[name], weights.ranges[name], int8_weight_limit()
+    *middles, last = weights.ranges[name]
+    headroom = _HEAD_HEADROOM if name in FCS else 1
+    ranges = [*(headroom * middle for middle in middles), last]
+    stored = weights.layers[name], ranges, int8_weight_limit()
     if name == backbone_of(weights.spec).layer_names[0]:
         return Int8FirstLayer(*stored, weights.spec.preprocessing)
     return Int8Layer(*stored, float_output=name in _BEFORE_OUTPUT_LAYERS)
