@@ -315,7 +315,8 @@ def test_int8_features_of_print_agree_with_fp32s_as_a_photos_do(kind):
         Detector(precision=precision, size=300, device="cpu").features(page, boxes).features
         for precision in ("fp32", "int8")
     )
-    assert np.linalg.norm(exact - quick) < 0.08 * np.linalg.norm(exact)
+    # The sample photos are 6 to 19% off, and these pages 24% or more without the float backbone.
+    assert np.linalg.norm(exact - quick) < 0.12 * np.linalg.norm(exact)
 
 
 def test_info_describes_the_weights(cli, tiny):
