@@ -158,7 +158,7 @@ class ImageFileReader:
     def read_page(self) -> Image.Image:
         with _explaining():
             check_size(*self.image.size)
-            return to_srgb(self._wide_colour() if self._is_wide() else _upright(self.image).copy())
+            return to_srgb(self._wide_colour() if self._is_wide() else _upright(self.image))
 
     def _is_wide(self) -> bool:
         if self.image.format == "JPEG2000":
